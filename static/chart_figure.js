@@ -7,7 +7,7 @@
 //   data-objective  draws a horizontal line at this value, labelled `data-objective-name`
 //   data-latency    adds this latency's percentiles over the whole span
 import { element } from "./elements.js";
-import { axisOf, CONFIG, colour, formatValue, fromLocal, layout, local } from "./plots.js";
+import { axisOf, CONFIG, colour, formatValue, layout } from "./plots.js";
 import { zoomTo } from "./zoom.js";
 
 const MORE_COLOURS = ["#cf5c8a", "#2597a6", "#a3873b", "#7f8b99"];
@@ -95,7 +95,7 @@ function describeRange(lines, unit) {
 
 function traceOf(line, axis, { stacked }, shown, hasName) {
   const y = line.values.map((value) => value && value / axis.size);
-  const trace = { name: escape(line.name), x: line.times.map(local), y, hovertemplate: `%{y:,.4~r} ${axis.unit}${hasName ? "" : "<extra></extra>"}` };
+  const trace = { name: escape(line.name), x: line.times.map(shown.clock.toAxis), y, hovertemplate: `%{y:,.4~r} ${axis.unit}${hasName ? "" : "<extra></extra>"}` };
   if (stacked !== undefined) {
     // A point's time is the end of its step, and steps were longer while the interval was.
     const usualMs = stepMs(line, shown);
@@ -110,8 +110,8 @@ function traceOf(line, axis, { stacked }, shown, hasName) {
 }
 
 // The ticks of a span within the last day need no date, which would take a row of its own.
-function timeFormats({ startMs, endMs }) {
-  const hoverformat = "%b %-d, %H:%M:%S";
+function timeFormats({ startMs, endMs, clock }) {
+  const hoverformat = `%b %-d, %H:%M:%S ${clock.zone}`.trim();
   if (startMs < Date.now() - RECENT_MS) return { hoverformat };
   return { hoverformat, tickformat: endMs - startMs <= MAX_SPAN_WITH_SECONDS_MS ? "%H:%M:%S" : "%H:%M" };
 }
@@ -119,7 +119,7 @@ function timeFormats({ startMs, endMs }) {
 function objectiveTrace(value, shown) {
   return {
     showlegend: false,
-    x: [shown.startMs, shown.endMs].map(local),
+    x: [shown.startMs, shown.endMs].map(shown.clock.toAxis),
     y: [value, value],
     mode: "lines",
     line: { width: 1, dash: "dash", color: colour("--text") },
@@ -152,26 +152,28 @@ export function drawFigure(figure, shown, marks) {
   const axis = axisOf(lines.flatMap((line) => line.values), settings.unit);
   const traces = lines.map((line) => traceOf(line, axis, settings, shown, all.length > 1));
   if (settings.objective) traces.push(objectiveTrace(settings.objective / axis.size, shown));
+  const { toAxis, fromAxis } = shown.clock;
   const chartLayout = layout({
     // The URL holds the zoom, so Plotly must forget a drag and remember only which lines were hidden.
-    xaxis: { range: [local(shown.startMs), local(shown.endMs)], nticks: 5, ...timeFormats(shown), uirevision: performance.now() },
+    xaxis: { range: [toAxis(shown.startMs), toAxis(shown.endMs)], nticks: 5, ...timeFormats(shown), uirevision: performance.now() },
     yaxis: { ticksuffix: axis.unit && ` ${axis.unit}`, nticks: 5 },
     uirevision: true,
     barmode: "stack",
     showlegend: all.length > 1 && !settings.names,
     shapes: marks.map(({ at_ms: at, style }) => ({
-      type: "line", x0: local(at), x1: local(at), yref: "paper", y0: 0, y1: 1,
+      type: "line", x0: toAxis(at), x1: toAxis(at), yref: "paper", y0: 0, y1: 1,
       line: { width: 1, dash: "dot", color: colour(style.colour) },
     })),
     annotations: marks.map(({ at_ms: at, style, text }) => ({
-      x: local(at), yref: "paper", y: 1, yanchor: "top", yshift: -16 * (style.row ?? 1), showarrow: false, bgcolor: colour("--panel"),
+      x: toAxis(at), yref: "paper", y: 1, yanchor: "top", yshift: -16 * (style.row ?? 1), showarrow: false, bgcolor: colour("--panel"),
       text: style.sign, font: { color: colour(style.colour) }, hovertext: wrapped(text),
     })),
   });
   Plotly.react(plot, traces, chartLayout, { ...CONFIG, doubleClick: false, showAxisDragHandles: false });
+  plot.fromAxis = fromAxis; // the handler below outlives this span
   if (!isNew) return;
   plot.on("plotly_doubleclick", () => zoomTo(null));
   plot.on("plotly_relayout", ({ "xaxis.range[0]": start, "xaxis.range[1]": end }) => {
-    if (start && end) zoomTo({ startMs: fromLocal(start), endMs: fromLocal(end) });
+    if (start && end) zoomTo({ startMs: plot.fromAxis(start), endMs: plot.fromAxis(end) });
   });
 }

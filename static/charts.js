@@ -3,7 +3,7 @@ import { drawFigure, linesFor } from "./chart_figure.js";
 import { scrollToCharts } from "./chart_links.js";
 import { element } from "./elements.js";
 import { addExplainControls, showSpanInForm } from "./explain.js";
-import { loadPlotly } from "./plots.js";
+import { axisClock, loadPlotly } from "./plots.js";
 import { apiUrlWithSpan, describeSpan, zoomButtons, zoomed } from "./zoom.js";
 
 const MIN_REFRESH_MS = 5000;
@@ -51,6 +51,7 @@ export async function drawCharts() {
       requestedMs: history.end_ms - history.start_ms,
       ...(span ?? { startMs, endMs: history.end_ms }),
     };
+    shown.clock = axisClock(shown);
     drawShown();
     scrollToCharts({ isDrawn: true });
   } catch (error) {
@@ -84,7 +85,8 @@ function describe(container, marks) {
   const hint = `Drag across a chart to zoom them all${container.dataset.explain ? " and explain that span" : ""}`;
   const span = zoomed() ? `Zoomed to ${describeSpan(shown)}` : hint;
   const key = new Set(marks.map(({ style }) => `${style.sign}\u00a0${style.meaning}`));
-  container.querySelector(".chart-bar p").textContent = [span, ...key].join(" · ");
+  const zone = shown.clock.zone ? [`The clocks changed in this span, so all of it is drawn in ${shown.clock.zone}`] : [];
+  container.querySelector(".chart-bar p").textContent = [span, ...zone, ...key].join(" · ");
 }
 
 // Every chart shows the same span, so the same share of its width is the same moment.

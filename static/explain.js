@@ -20,7 +20,7 @@ export function addExplainControls(bar, url) {
   };
   form.onsubmit = (event) => {
     event.preventDefault();
-    const [startMs, endMs] = ["start", "end"].map((name) => fromLocal(form.elements[name].value));
+    const [startMs, endMs] = ["start", "end"].map((name) => timeIn(form.elements[name]));
     if (!(startMs > 0 && startMs < endMs)) {
       form.elements.end.setCustomValidity("The end must be after the start.");
       return form.reportValidity();
@@ -40,9 +40,14 @@ export function addExplainControls(bar, url) {
 export function showSpanInForm({ startMs, endMs }) {
   const form = document.querySelector("form.span");
   if (!form || "edited" in form.dataset || form.querySelector("input:focus")) return;
-  form.elements.start.value = local(startMs).slice(0, 19);
-  form.elements.end.value = local(endMs).slice(0, 19);
+  for (const [input, ms] of [[form.elements.start, startMs], [form.elements.end, endMs]]) {
+    input.value = local(ms).slice(0, 19);
+    input.filled = { text: input.value, ms };
+  }
 }
+
+// A time that was not edited keeps its meaning, even in the hour that repeats when daylight saving time ends.
+const timeIn = ({ value, filled }) => (value === filled?.text ? filled.ms : fromLocal(value));
 
 async function explainZoom() {
   const [panel, span, requestNumber] = [document.querySelector(".explanation"), zoomed(), ++requestCount];

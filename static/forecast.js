@@ -1,5 +1,5 @@
 // Draws an endpoint's load, forecast and backtest from the JSON in its page.
-import { CONFIG, colour, layout, local } from "./plots.js";
+import { axisClock, CONFIG, colour, layout } from "./plots.js";
 
 const data = JSON.parse(document.getElementById("forecast-data").textContent);
 const hovertemplate = "%{y:,.3~r}";
@@ -66,11 +66,12 @@ function drawPeaks() {
 
 function drawAll() {
   const { start_ms, step_ms, values } = data.load;
-  const x = values.map((_, index) => local(start_ms + index * step_ms));
+  const { toAxis, zone } = axisClock({ startMs: start_ms, endMs: start_ms + values.length * step_ms });
+  const x = values.map((_, index) => toAxis(start_ms + index * step_ms));
   const style = values.length < 144 ? dots(colour("--engine")) : line(colour("--engine"));
   const week = data.backtest_days;
   drawPeaks();
-  draw("load", [{ name: "Served", x, y: values, hovertemplate, ...style }, ...capacity(x)]);
+  draw("load", [{ name: "Served", x, y: values, hovertemplate, ...style }, ...capacity(x)], zone ? { hoverformat: `%b %-d, %H:%M ${zone}` } : {});
   const naive = series(week, "week_before", "Week before", line(colour("--muted"), "dot"));
   const actual = series(week, "peak", "Actual", dots(colour("--engine")));
   draw("backtest", [...forecast(week), naive, actual], { tickformat: "%a<br>%-d", dtick: 86_400_000 });

@@ -5,8 +5,25 @@ export const CONFIG = { displayModeBar: false, responsive: true, showTips: false
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
 // Plotly has no time zones, so times are passed to it as local clock readings.
-export const local = (ms) => new Date(ms - new Date(ms).getTimezoneOffset() * 60_000).toISOString().slice(0, -1);
-export const fromLocal = (text) => new Date(text.includes(":") ? text.replace(" ", "T") : `${text}T00:00`).getTime();
+const offsetMs = (ms) => new Date(ms).getTimezoneOffset() * 60_000;
+const reading = (ms, offset) => new Date(ms - offset).toISOString().slice(0, -1);
+export const local = (ms) => reading(ms, offsetMs(ms));
+export const fromLocal = (text) => new Date(text).getTime();
+
+const ZONE_NAMES = new Intl.DateTimeFormat("en-US", { timeZoneName: "short" });
+const OFFSET_SAMPLES = 12;
+
+// Returns the clock of a time axis. It keeps the UTC offset of the span's end, so that no hour repeats or is skipped.
+// `zone` names that offset if the local clocks had another one during the span.
+export function axisClock({ startMs, endMs }) {
+  const offset = offsetMs(endMs);
+  const samples = Array.from({ length: OFFSET_SAMPLES }, (_, index) => startMs + (index * (endMs - startMs)) / OFFSET_SAMPLES);
+  return {
+    toAxis: (ms) => reading(ms, offset),
+    fromAxis: (text) => Date.parse(`${text.includes(":") ? text.replace(" ", "T") : `${text}T00:00`}Z`) + offset,
+    zone: samples.some((ms) => offsetMs(ms) !== offset) ? ZONE_NAMES.formatToParts(endMs).find(({ type }) => type === "timeZoneName").value : "",
+  };
+}
 
 // A unit -> the next larger one, and how many make one of that.
 const LARGER_UNITS = { ms: ["s", 1000], s: ["min", 60], min: ["h", 60], GiB: ["TiB", 1024], W: ["kW", 1000], kW: ["MW", 1000] };
