@@ -2,15 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from itertools import dropwhile
 
 from endpoints.snapshot import EndpointView
-from gpulse.capacity.figures.trends import Trends, Values, is_serving
+from gpulse.capacity.figures.trends import STEP, Trends, Values, is_serving
 
 
 @dataclass(frozen=True)
 class Figure:
     value: float | None
-    trend: Values
+    history: Values
+
+    @cached_property
+    def trend(self) -> Values:
+        """Return the values from the first known one on, since stored history does not give every figure."""
+        values = list(dropwhile(lambda value: value is None, self.history))
+        return values * 2 if len(values) == 1 else values  # a sparkline needs two ends
+
+    @property
+    def span(self) -> timedelta:
+        return STEP * min(len(self.trend), len(self.history))
 
     @classmethod
     def latest_of(cls, trend: Values) -> "Figure":
@@ -28,7 +41,6 @@ def headline_figures(trends: Trends, endpoints: Sequence[EndpointView]) -> dict[
         if (point := points.get(view.row.pk)) and (left := point.budget_left_percent) is not None
     ]
     return {
-        "span": trends.span,
         "endpoint_count": len(endpoints),
         "serving": Figure(sum(known) if known else None, trends.of_endpoints("serving", ids)),
         "not_serving_count": known.count(False),

@@ -60,6 +60,7 @@ def main(server_url: str, token: str) -> None:
     uploader = ReportUploader(server_url, token, demo.nodes)
     headers = {"Authorization": f"Bearer {token}"}
     api = httpx.Client(base_url=f"{server_url}/api/v1", headers=headers, trust_env=False, timeout=60)
+    demo.advance(0, time.time())  # so that the first health checks already see traffic
     for endpoint in demo.endpoints:
         api.delete(f"/endpoints/{endpoint['name']}")
         api.post("/endpoints", json=endpoint).raise_for_status()

@@ -6,9 +6,11 @@ from django.utils import timezone
 from django.utils.html import strip_tags
 
 from endpoints.models import Endpoint
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.models import Incident
 from gpulse.capacity.cost.prices import GpuPrice, Prices
 from gpulse.capacity.figures import trends
+from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.capacity.figures.trend_job import record_if_due
 from gpulse.capacity.figures.trends import EndpointPoint, GpuPoint, TrendPoint
 from gpulse.core.models import Role
@@ -85,6 +87,17 @@ def test_the_job_stores_the_current_rate_and_none_once_the_replica_is_down(rig):
     record_if_due(rig.now)
     [point] = trends.load_trends(rig.now).latest.endpoints.values()
     assert (point.serving, point.tokens) == (0, None)
+
+
+def test_steps_before_the_first_point_come_from_history(rig):
+    server = rig.endpoint("chat", "a:8000")
+    server.running, server.tokens_per_second = 5, 500
+    rig.run(150, step=15)
+    record_if_due(rig.now)
+    fill_from_history(load_snapshot(rig.now).endpoints, rig.now)
+    found, pk = trends.load_trends(rig.now), Endpoint.objects.get().pk
+    assert found.of_endpoint("tokens", pk)[-4:] == [pytest.approx(500, rel=0.1)] * 4
+    assert found.of_endpoint("serving", pk)[-2:] == [None, 1]
 
 
 def test_an_idle_fleet_is_seldom_written_and_has_no_gap(rig):

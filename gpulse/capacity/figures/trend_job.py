@@ -1,6 +1,7 @@
 """The job that adds a point to the overview's trends."""
 
 from datetime import datetime, timedelta
+from itertools import count
 
 from django.utils import timezone
 
@@ -16,11 +17,15 @@ from gpulse.capacity.cost.hourly import hourly_cost
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.figures import trends
 from gpulse.capacity.figures.slos import BUDGET_WINDOW
+from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.capacity.figures.trends import EndpointPoint, GpuPoint, TrendPoint
 from gpulse.core import heartbeats
 
 EVERY_SECONDS = 15  # twice a step, so that no step is missed
 _RATE_WINDOW = timedelta(minutes=2)  # the current minute and the one before it
+# The runs of a new process that also read history. There are several, since an import often follows the first start.
+_FILLING_RUNS = (0, 1, 2, 4, 8, 16)
+_runs = count()
 
 
 def store_trend_point() -> None:
@@ -28,6 +33,10 @@ def store_trend_point() -> None:
     is_evaluating = heartbeats.is_recent(heartbeats.last_beat(heartbeats.EVALUATION), now)
     if is_evaluating and (Endpoint.objects.exists() or Gpu.objects.exists()):
         record_if_due(now)
+        if next(_runs) in _FILLING_RUNS:
+            snapshot = load_snapshot(now)
+            fill_from_history(snapshot.endpoints, now)
+            snapshot.release_references()
 
 
 def record_if_due(now: datetime) -> None:
@@ -58,16 +67,11 @@ def _endpoint_point(view: EndpointView, budget_left_percent: float | None, now: 
     # A replica that cannot be read now is left out, since its last rate says nothing about the present.
     windows = [replica.observation.recent for replica in view.probed if replica.observation.current_metrics]
     served = [window.total_of((), now, _RATE_WINDOW) for window in windows]
-
-    def rate(counter: str) -> float | None:
-        rates = [rate for traffic in served if (rate := traffic.rate(counter)) is not None]
-        return round(sum(rates), 3) if rates else None
-
     latency, is_serving = endpoint_latency(view, now), trends.is_serving(view)
     return EndpointPoint(
         serving=None if is_serving is None else int(is_serving),
-        requests=rate("completed"),
-        tokens=rate("generation_tokens"),
+        requests=trends.total_rate(served, "completed"),
+        tokens=trends.total_rate(served, "generation_tokens"),
         ttft_p95_ms=latency.value_ms("ttft", "p95") if latency.basis_of("ttft").source == "served" else None,
         budget_left_percent=budget_left_percent,
     )

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from endpoints.latency.served import ServedTraffic
 from endpoints.models import State
 from endpoints.snapshot import EndpointView
 from endpoints.state.status import AVAILABLE_STATES
@@ -61,10 +62,6 @@ class Trends:
         self._totals: dict[object, Values] = {}
 
     @property
-    def span(self) -> timedelta:
-        return STEP * len(self.points)
-
-    @property
     def latest(self) -> TrendPoint | None:
         return self.points[-1] if self.points else None
 
@@ -95,6 +92,12 @@ def _known_values(point: TrendPoint, index: int, ids: Collection[int]) -> list[f
 def is_serving(view: EndpointView) -> bool | None:
     """Return whether a request to the endpoint would be served, or None if that is not known."""
     return None if view.row.state == State.UNKNOWN else view.row.state in AVAILABLE_STATES
+
+
+def total_rate(served: Iterable[ServedTraffic], counter: str) -> float | None:
+    """Return the sum of the replicas' rates, or None if none is known."""
+    rates = [rate for traffic in served if (rate := traffic.rate(counter)) is not None]
+    return round(sum(rates), 3) if rates else None
 
 
 def step_of(at: datetime) -> int:
