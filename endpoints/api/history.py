@@ -6,10 +6,11 @@ from ninja import Query, Router
 from pydantic import Field
 
 from endpoints.api.endpoints import view_by_name
+from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import GPU_METRICS, gpu_lines
 from endpoints.history import history_of
 from endpoints.latency.chart_lines import ServedCharts
-from gpulse.core.timeseries.query import History, HistoryMark, TimeRange
+from gpulse.core.timeseries.query import HistoryMark, LabelledHistory, TimeRange
 from gpulse.core.timeseries.selection import LineFilter, history_route
 from gpulse.core.timeseries.store import to_ms
 from gpulse.protocol.latency import Latency
@@ -18,9 +19,8 @@ router = Router(tags=["endpoints"])
 _MAX_MARKS = 50
 
 
-class EndpointHistory(History):
+class EndpointHistory(LabelledHistory):
     latency: Latency = Field(description="Of users' requests in the whole span")
-    labels: dict[str, str] = Field(description="By subject, what the dashboard calls each replica: usually its node")
 
 
 @history_route(router, "/history/endpoints/{path:name}", "endpoint-history")
@@ -34,5 +34,6 @@ def endpoint_history(
         history.lines += gpu_lines(endpoint.gpus, start, end)
     changes = endpoint.row.changes.filter(at__range=(start, end))[:_MAX_MARKS]
     history.marks = [HistoryMark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
-    labels = {server.row.key: server.label for server in (*endpoint.replicas, endpoint.gateway) if server}
-    return EndpointHistory.model_construct(**dict(choice.of(history)), latency=served.latency(), labels=labels)
+    return EndpointHistory.model_construct(
+        **dict(choice.of(history)), latency=served.latency(), labels=chart_labels(endpoint)
+    )

@@ -21,7 +21,7 @@ from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.record_csv import fields_of, records_csv
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, TimeRange
+from gpulse.core.timeseries.query import LabelledHistory, TimeRange
 from gpulse.core.timeseries.selection import LineFilter, history_route
 
 router = Router(tags=["alerts"])
@@ -71,7 +71,7 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Pagination]) -> Pa
 
 
 @history_route(router, "/incidents/{int:id}/history", "incident-history")
-def get_history(request: HttpRequest, id: int, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
+def get_history(request: HttpRequest, id: int, query: Query[TimeRange], choice: Query[LineFilter]) -> LabelledHistory:
     """Return the history that the incident keeps. With `range`, `start` or `end`, return that span in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()
     return choice.of(zoomed_copy(incident, *query.span(now), now) if query.model_fields_set else copy_of(incident))

@@ -11,6 +11,7 @@ from django.db.models.fields.json import KeyTransform
 from django.utils import timezone
 
 from endpoints import history as endpoint_history
+from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import node_lines
 from endpoints.latency.chart_lines import PERCENTILE_METRICS, PHASE_METRICS, ServedCharts
 from endpoints.snapshot import EndpointView, FleetSnapshot
@@ -19,7 +20,7 @@ from fleet import history as node_history
 from gpulse.alerts.models import Incident
 from gpulse.alerts.rule_kinds import LOAD_RULES
 from gpulse.core.db.locks import exclusive
-from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark
+from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark, LabelledHistory
 from gpulse.core.timeseries.store import to_ms
 
 BEFORE = timedelta(minutes=30)
@@ -62,13 +63,13 @@ _CHARTED_METRICS = {chart.metric for chart in CHARTS} | PERCENTILE_METRICS | PHA
 _copied_ms: dict[tuple[int, datetime], int | None] = {}
 
 
-def copy_of(incident: Incident) -> History:
+def copy_of(incident: Incident) -> LabelledHistory:
     """Return the chart history that is stored in the incident. It has no lines until the first copy is made."""
     began_ms = to_ms(incident.began_at)
-    return History.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
+    return LabelledHistory.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
 
 
-def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
+def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> LabelledHistory:
     """Return the incident's chart lines from `start` to `end`.
 
     Each line comes from the live history or from the incident's stored copy, whichever has more points in that span.
@@ -82,7 +83,7 @@ def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetim
         return sum(start_ms <= at <= end_ms and value is not None for at, value in points)
 
     lines = [max(fresh.get((line.metric, line.subject), line), line, key=known) for line in copy.lines]
-    return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=copy.marks)
+    return LabelledHistory(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=copy.marks, labels=copy.labels)
 
 
 def charts_in(copy: History) -> list[IncidentChart]:
@@ -144,7 +145,7 @@ def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | 
     return to_ms(now) - copied_ms >= min(max(copied_ms - to_ms(opened_at), _MIN_REFRESH_MS), _MAX_REFRESH_MS)
 
 
-def _copy(incident: Incident, snapshot: FleetSnapshot) -> History:
+def _copy(incident: Incident, snapshot: FleetSnapshot) -> LabelledHistory:
     start = incident.began_at - BEFORE
     end = min(snapshot.now, incident.resolved_at + AFTER) if incident.resolved_at else snapshot.now
     earlier = copy_of(incident)
@@ -159,7 +160,12 @@ def _copy(incident: Incident, snapshot: FleetSnapshot) -> History:
             subjects[line.metric] += key not in lines
             lines[key] = _merged(lines.get(key), line, to_ms(incident.began_at))
     marks = _marks(incident, earlier, snapshot, start, end)
-    return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks)
+    view = _endpoint_of(incident, snapshot)
+    known = earlier.labels | (chart_labels(view) if view else {})
+    labels = {subject: known[subject] for _, subject in lines if subject in known}
+    return LabelledHistory(
+        start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks, labels=labels
+    )
 
 
 def _endpoint_of(incident: Incident, snapshot: FleetSnapshot) -> EndpointView | None:

@@ -29,7 +29,7 @@ from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.uploads import file_body
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, TimeRange
+from gpulse.core.timeseries.query import LabelledHistory, TimeRange
 
 router = Router(tags=["benchmarks"])
 RunId = Annotated[int, Field(ge=1, lt=2**63)]
@@ -164,8 +164,8 @@ def ask_to_cancel(request: HttpRequest, id: int) -> RunDetail:
     return _run_detail(id)
 
 
-@router.get("/benchmarks/{int:id}/history", response=History, url_name="benchmark-history")
-def run_history(request: HttpRequest, id: int, query: Query[TimeRange]) -> History:
+@router.get("/benchmarks/{int:id}/history", response=LabelledHistory, url_name="benchmark-history")
+def run_history(request: HttpRequest, id: int, query: Query[TimeRange]) -> LabelledHistory:
     """Return the time series of the whole run, or only the span given by `range`, `start` or `end`."""
     history = charts.history_of(run_by_id(id), now := timezone.now())
     return history.between(*query.span(now)) if query.model_fields_set else history

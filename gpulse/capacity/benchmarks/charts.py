@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from endpoints import history as endpoint_history
+from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import node_lines
+from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Node
 from gpulse.alerts.incidents.charts import MAX_SUBJECTS, IncidentChart
 from gpulse.bench.result import Result, Sweep
 from gpulse.capacity.benchmarks.results import result_of, step_results
 from gpulse.capacity.models import ACTIVE_STATES, LARGE_FIELDS, Run
-from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark
+from gpulse.core.timeseries.query import HistoryLine, HistoryMark, LabelledHistory
 from gpulse.core.timeseries.store import to_ms
 
 MARGIN_BEFORE = timedelta(minutes=1)
@@ -49,9 +51,9 @@ def charts_of(run: Run, result: Result | Sweep | None) -> list[IncidentChart]:
     return own + _GPU_CHARTS * bool(run.setup and run.setup.gpus) + _ENGINE_CHARTS * bool(run.endpoint_id)
 
 
-def history_of(run: Run, now: datetime) -> History:
+def history_of(run: Run, now: datetime) -> LabelledHistory:
     """Return the run's time series, with marks at its start and end."""
-    history = History.model_validate(run.charts) if run.charted_at else _fleet_history(run, now)
+    history = LabelledHistory.model_validate(run.charts) if run.charted_at else _fleet_history(run, now)
     ends = {"began": run.started_at, "ended": run.started_at and run.ended_at}
     history.marks = [HistoryMark(at_ms=to_ms(at), kind=kind, text=f"The run {kind}") for kind, at in ends.items() if at]
     if run.started_at and (result := result_of(run)):
@@ -68,10 +70,10 @@ def copy_charts(now: datetime) -> None:
         Run.objects.filter(pk=run.pk).update(charts=copy.model_dump() | {"metrics": metrics}, charted_at=now)
 
 
-def _fleet_history(run: Run, now: datetime) -> History:
+def _fleet_history(run: Run, now: datetime) -> LabelledHistory:
     """Return the endpoint and GPU series around the time of the run."""
     if run.started_at is None:
-        return History(start_ms=to_ms(run.dated_at), end_ms=to_ms(run.dated_at), lines=[])
+        return LabelledHistory(start_ms=to_ms(run.dated_at), end_ms=to_ms(run.dated_at), lines=[])
     start, end = run.started_at - MARGIN_BEFORE, min(now, run.ended_at + MARGIN_AFTER) if run.ended_at else now
     lines, subjects = [], Counter[str]()
     for line in _fleet_lines(run, start, end):
@@ -79,7 +81,18 @@ def _fleet_history(run: Run, now: datetime) -> History:
         if is_wanted and subjects[line.metric] < MAX_SUBJECTS:
             subjects[line.metric] += 1
             lines.append(line)
-    return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=lines)
+    known = _server_labels(run, now)
+    labels = {line.subject: known[line.subject] for line in lines if line.subject in known}
+    return LabelledHistory(start_ms=to_ms(start), end_ms=to_ms(end), lines=lines, labels=labels)
+
+
+def _server_labels(run: Run, now: datetime) -> dict[str, str]:
+    if run.endpoint_id is None:
+        return {}
+    snapshot = load_snapshot(now)
+    labels = next((chart_labels(view) for view in snapshot.endpoints if view.row.pk == run.endpoint_id), {})
+    snapshot.release_references()
+    return labels
 
 
 def _fleet_lines(run: Run, start: datetime, end: datetime) -> Iterator[HistoryLine]:

@@ -53,11 +53,15 @@ class History(BaseModel):
     lines: list[HistoryLine]
     marks: list[HistoryMark] = []
 
-    def between(self, start: datetime, end: datetime) -> "History":
+    def between(self, start: datetime, end: datetime) -> Self:
         start_ms, end_ms = to_ms(start), to_ms(end)
         lines = [line.between(start_ms, end_ms) for line in self.lines]
         marks = [mark for mark in self.marks if start_ms <= mark.at_ms <= end_ms]
-        return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=marks)
+        return self.model_copy(update={"start_ms": start_ms, "end_ms": end_ms, "lines": lines, "marks": marks})
+
+
+class LabelledHistory(History):
+    labels: dict[str, str] = Field({}, description="By subject, what the dashboard calls a replica: usually its node")
 
 
 def _in_utc(at: datetime) -> datetime:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import wraps
-from typing import ParamSpec, get_type_hints
+from typing import ParamSpec, TypeVar, get_type_hints
 
 from django.http import HttpResponse
 from ninja import Router
@@ -16,13 +16,14 @@ from gpulse.core.timeseries.query import History
 
 _MAX_NAMES_IN_ERROR = 60
 P = ParamSpec("P")
+H = TypeVar("H", bound=History)
 
 
 class LineFilter(BaseModel):
     metric: list[TextLine] = Field([], description="Only these, such as `utilization_percent`. Repeatable")
     subject: list[TextLine] = Field([], description="Only these GPUs or replicas, as the lines name them. Repeatable")
 
-    def of(self, history: History) -> History:
+    def of(self, history: H) -> H:
         """Return the history with only the chosen lines. Raise InputError for a metric or subject that it lacks."""
         lines = history.lines
         for field, wanted in (("metric", self.metric), ("subject", self.subject)):
