@@ -252,7 +252,7 @@ def count_levels(marks: str) -> dict[str, int]:
 
 
 def _issue_of(incident: Incident) -> HealthIssue:
-    return HealthIssue(_LEVELS[incident.severity], incident.summary)
+    return HealthIssue(_LEVELS[incident.severity], incident.title)
 
 
 def _node_health(

@@ -80,7 +80,7 @@ def test_engines_that_freeze_together_are_one_page(rig, pager):
         engine.freeze()
     rig.run(120)
     assert pager.heard() == [("mass-outage", "open")]
-    assert "8 incidents of stuck-queue" in pager.last["summary"]
+    assert "8 engines are stuck: the engine stopped making progress, on " in pager.last["summary"]
 
 
 def test_a_few_outages_are_sent_one_by_one(rig, pager):

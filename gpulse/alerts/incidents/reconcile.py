@@ -41,6 +41,7 @@ from gpulse.alerts.rules.base import (
 )
 from gpulse.alerts.rules.gpu_lost import GpuLost
 from gpulse.alerts.rules.hardware import HARDWARE_RULES
+from gpulse.alerts.wording import cause_in_sentence
 
 _CHANGES_WITHIN = timedelta(days=7)
 _MAX_CHANGES = 5
@@ -257,7 +258,7 @@ class IncidentReconciler:
             replicas=replicas,
         )
         if was_stored and changed & {"cause", "severity"}:
-            text = f"It is now {incident.severity}, with the cause {incident.cause}: {incident.summary}"
+            text = f"It is now {incident.severity} ({cause_in_sentence(incident.cause)}): {incident.summary}"
             incident.record("changed", text, self._now, details=[*incident.evidence, f"Fix: {incident.fix}"])
         if must_resend and incident.notified_at:
             self._resend(incident, f"There is more to tell: {incident.summary}")

@@ -11,6 +11,7 @@ from gpulse.alerts.name_lists import join_names
 from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, ENDPOINT_UNKNOWN, MASS_OUTAGE, NODE_SILENT
 from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict
+from gpulse.alerts.wording import cause_in_sentence
 from gpulse.clients.health_check import Health
 from gpulse.clients.http import Fault
 
@@ -20,6 +21,16 @@ _STATES = {
     NODE_SILENT: "node{s} {are} not reporting",
     ENDPOINT_DOWN: "endpoint{s} {are} down",
     ENDPOINT_UNKNOWN: "endpoint{s} {are} in an unknown state",
+}
+# What the members of a group have suffered. Any other rule goes by its name.
+_EVENTS = {
+    "crash-loop": "engine{s} {are} in a crash loop",
+    "engine-restart": "engine{s} exited",
+    "gpu-lost": "GPU{s} {are} lost",
+    "gpu-throttled": "node{s} {are} throttled",
+    "oom-restart": "engine{s} ran out of memory",
+    "saturation": "endpoint{s} {are} saturated",
+    "stuck-queue": "engine{s} {are} stuck",
 }
 # The rules that a network failure can fire in any mix, so their incidents are grouped together.
 UNREACHABLE = tuple(_STATES)
@@ -56,7 +67,7 @@ def finding_for(members: Sequence[Incident], context: RuleContext) -> AlertFindi
         fix = f"{_SHARED} The fix for one of them: {typical.fix}"
     evidence = [
         f"They have in common: {', '.join(common)}." if common else "They share no label, host or platform.",
-        f"Causes: {', '.join(f'{cause} ({count})' for cause, count in causes.most_common())}.",
+        f"Causes: {'; '.join(f'{cause_in_sentence(cause)} ({count})' for cause, count in causes.most_common())}.",
         *_still_well(members, context),
         *(member.summary for member in members[:_MAX_QUOTED]),
     ]
@@ -83,13 +94,21 @@ def summary_of_rest(ongoing: Sequence[Incident], total: int) -> str:
 def _counted(members: Sequence[Incident]) -> str:
     if members[0].rule not in UNREACHABLE:
         places = sorted({member.endpoint or member.node or "" for member in members})
-        kind = f"{members[0].rule} ({members[0].cause})"
-        opened = f"incidents of {kind} opened together," if len(members) > 1 else f"incident of {kind} opened"
-        return f"{len(members)} {opened} on {join_names(places)}"
+        return f"{_what_happened(members)}: {cause_in_sentence(members[0].cause)}, on {join_names(places)}"
     counts = Counter(member.rule for member in members)
     return " and ".join(
         f"{count} " + _STATES[rule].format(s="s" * (count > 1), are="are" if count > 1 else "is")
         for rule, count in counts.most_common()
+    )
+
+
+def _what_happened(members: Sequence[Incident]) -> str:
+    count, first = len(members), members[0]
+    is_driver = first.rule == "gpu-lost" and not first.gpu
+    words = "node{s} lost {its} GPUs" if is_driver else _EVENTS.get(first.rule, first.rule + " incident{s}")
+    is_plural = count > 1
+    return f"{count} " + words.format(
+        s="s" * is_plural, are="are" if is_plural else "is", its="their" if is_plural else "its"
     )
 
 

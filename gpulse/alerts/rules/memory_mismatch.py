@@ -21,6 +21,7 @@ from endpoints.state.status import READY_STATES
 from fleet.memory_pools import MemoryPool
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict
+from gpulse.alerts.wording import cause_in_sentence
 from gpulse.diagnosis.budget import ReservedMemoryGuideline
 from gpulse.diagnosis.changes import Advice, ConfigFormat, respell_flags
 from gpulse.diagnosis.launch import UTILIZATION
@@ -95,7 +96,11 @@ def _finding(mismatches: list[tuple[Mismatch, GpuOccupancy, Occupant]]) -> Alert
     mismatch, occupancy, occupant = min(
         mismatches, key=lambda item: (item[0].safe_utilization or 0, CAUSES.index(item[0].cause))
     )
-    others = [f"Also on {other.usage.name}: {found.cause}." for found, other, _ in mismatches if other is not occupancy]
+    others = [
+        f"Also on {other.usage.name}: {cause_in_sentence(found.cause)}."
+        for found, other, _ in mismatches
+        if other is not occupancy
+    ]
     form = (occupant.replica.endpoint.config_format if occupant.replica else None) or ConfigFormat.FLAGS
     flags = {UTILIZATION: mismatch.safe_utilization} if mismatch.safe_utilization else {}
     change = Advice(respell_flags(mismatch.fix, form), flags)

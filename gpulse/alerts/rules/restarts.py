@@ -13,6 +13,7 @@ from gpulse.alerts.rules.base import AlertFinding, ExitRecord, NoFinding, Recove
 from gpulse.alerts.rules.exit_reasons import EngineExit, ExitReason
 from gpulse.alerts.rules.exits import ServerExits, exits_by_server
 from gpulse.alerts.rules.lost_replicas import finding_of
+from gpulse.alerts.wording import cause_in_sentence
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import describe_size
 from gpulse.protocol.report import GpuBeforeExit, GpuProcess
@@ -179,7 +180,7 @@ def _record_of(exit: EngineExit, reason: ExitReason | None) -> ExitRecord:
     how = f"{exit.how_we_know[:1].upper()}{exit.how_we_know[1:]}."
     if reason is None:
         return ExitRecord(exit.at, how, [exit.why_deliberate or _what_was_looked_at(exit)], exit.log_lines)
-    details = [f"Cause: {reason.cause}.", *reason.evidence, f"Fix: {reason.fix}"]
+    details = [f"Cause: {cause_in_sentence(reason.cause)}.", *reason.evidence, f"Fix: {reason.fix}"]
     return ExitRecord(exit.at, f"{how} {reason.summary}", details, exit.log_lines)
 
 
