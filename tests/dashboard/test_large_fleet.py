@@ -18,6 +18,7 @@ from gpulse.dashboard.forms.name_select import NameSelect
 from gpulse.dashboard.live.rendering import PageTopic, render_pages
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.search import find
+from gpulse.dashboard.templatetags.figures import gpu_range
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
@@ -161,3 +162,8 @@ def test_too_many_names_for_a_drop_down_list_are_suggested_in_a_text_box(monkeyp
     box, suggestions = select.render("node", "gpu-1").split("<datalist ")
     assert 'name="node" value="gpu-1" list="node-names"' in box
     assert suggestions == 'id="node-names"><option value="gpu-1"><option value="a&quot;b"></datalist>'
+
+
+def test_a_replicas_gpus_are_written_as_a_range():
+    lists = ["n GPU 4, GPU 5, GPU 6", "GPU 0, GPU 2, GPU 3", "GPU 0, GPU 1", "GPU 0", "GPU 0, GPU 1 MIG 2"]
+    assert list(map(gpu_range, lists)) == ["n GPUs 4 to 6", "GPUs 0, 2, 3", "GPUs 0, 1", *lists[3:]]

@@ -17,6 +17,7 @@ from gpulse.core.timeseries.store import to_ms
 
 register = template.Library()
 _CODE_SPAN = re.compile(r"`([^`]+)`|(?<!\S)--[a-z][\w=-]*")
+_GPU_LIST = re.compile(r"GPU \d+(?:, GPU \d+)+$")
 UNKNOWN = "\u2013"
 
 register.filter(figure_label)
@@ -30,6 +31,17 @@ def size(value: object) -> str:
 @register.filter
 def gib(value: object, decimals: int = 1) -> str:
     return f"{value / GIB:,.{decimals}f}" if isinstance(value, int | float) else UNKNOWN
+
+
+@register.filter
+def gpu_range(text: str) -> str:
+    """Shorten a closing list such as "GPU 0, GPU 1, GPU 2" to "GPUs 0 to 2", or to "GPUs 0, 2" if it has gaps."""
+    if not (found := _GPU_LIST.search(text)):
+        return text
+    indexes = [int(label.removeprefix("GPU ")) for label in found[0].split(", ")]
+    is_range = len(indexes) > 2 and indexes == list(range(indexes[0], indexes[-1] + 1))
+    listed = f"{indexes[0]} to {indexes[-1]}" if is_range else ", ".join(map(str, indexes))
+    return f"{text[: found.start()]}GPUs {listed}"
 
 
 @register.filter

@@ -1,5 +1,6 @@
 """The Forecast and What if pages. Their parameters are in the query string."""
 
+from collections import Counter
 from typing import TypeVar
 
 from django.http import HttpRequest, HttpResponse
@@ -47,6 +48,7 @@ def fleet_page(request: HttpRequest) -> HttpResponse:
     extra = {
         "forecasts": forecasts[table.rows],
         "table": table,
+        "verdict_counts": Counter(forecast.run_out.status for forecast in forecasts).items(),
         "history_until": min((forecast.history_until for forecast in forecasts), default=None),
     }
     return render_page(request, "capacity/forecast_list.html", params, error, title="Forecast", **extra)

@@ -1,5 +1,7 @@
 """The Right-sizing pages of the fleet and of one endpoint."""
 
+from collections import Counter
+
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.http import require_safe
 
@@ -19,6 +21,7 @@ def fleet_page(request: HttpRequest) -> HttpResponse:
     extra = {
         "sizings": sizings[table.rows],
         "table": table,
+        "verdict_counts": Counter(sizing.status for sizing in sizings).items(),
         "history_until": min((sizing.history_until for sizing in sizings), default=None),
         "to_remove": sum(sizing.replicas_to_remove for sizing in sizings),
         "to_add": sum(sizing.replicas_to_add for sizing in sizings),
