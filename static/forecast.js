@@ -71,7 +71,10 @@ function drawAll() {
   const style = values.length < 144 ? dots(colour("--engine")) : line(colour("--engine"));
   const week = data.backtest_days;
   drawPeaks();
-  draw("load", [{ name: "Served", x, y: values, hovertemplate, ...style }, ...capacity(x)], zone ? { hoverformat: `%b %-d, %H:%M ${zone}` } : {});
+  const xaxis = zone ? { hoverformat: `%b %-d, %H:%M ${zone}` } : {};
+  // Around a lone point, Plotly would draw an axis two milliseconds long.
+  if (values.length === 1) xaxis.range = [local(start_ms - step_ms), local(start_ms + step_ms)];
+  draw("load", [{ name: "Served", x, y: values, hovertemplate, ...style }, ...capacity(xaxis.range ?? x)], xaxis);
   const naive = series(week, "week_before", "Week before", line(colour("--muted"), "dot"));
   const actual = series(week, "peak", "Actual", dots(colour("--engine")));
   draw("backtest", [...forecast(week), naive, actual], { tickformat: "%a<br>%-d", dtick: 86_400_000 });

@@ -38,7 +38,10 @@ function morphNode(node, wanted) {
   for (const name of node.getAttributeNames()) {
     if (name !== "open" && name !== "tabindex" && !wanted.hasAttribute(name)) node.removeAttribute(name);
   }
+  // A <details> that starts open stays closed once the reader has closed it.
+  const isSame = node.id === wanted.id;
   for (const { name, value } of wanted.attributes) {
+    if (name === "open" && isSame) continue;
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
   morphChildren(node, wanted);

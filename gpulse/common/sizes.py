@@ -9,4 +9,4 @@ def gib(size_bytes: float) -> float:
 
 
 def describe_size(size_bytes: float) -> str:
-    return f"{size_bytes / GIB:.1f} GiB" if abs(size_bytes) >= GIB else f"{size_bytes / MIB:.0f} MiB"
+    return f"{size_bytes / GIB:,.1f} GiB" if abs(size_bytes) >= GIB else f"{size_bytes / MIB:.0f} MiB"

@@ -15,6 +15,7 @@ from fleet.models import Node
 from gpulse.dashboard.health import GpuHealth, HealthLevel, NodeHealth
 from gpulse.dashboard.presenter import GpuTile, Presenter
 
+MAX_WIDE_TILES = 2
 MAX_LARGE_TILES = 8
 MAX_TILES = 48
 MAX_CELLS = 1024
@@ -45,6 +46,11 @@ class GpuGrid:
     @property
     def is_crowded(self) -> bool:
         return len(self.nodes) > _MAX_FULL_SIZE_NODES.get(self.density, MAX_TILES)
+
+    @cached_property
+    def has_wide_tiles(self) -> bool:
+        """Return whether there are so few GPUs that each can take a whole row, and name its readings."""
+        return sum(len(node.gpus) or 1 for node in self.nodes) <= MAX_WIDE_TILES
 
     @cached_property
     def has_large_tiles(self) -> bool:

@@ -43,6 +43,22 @@ def listed(page, kind):
     return re.findall(f'data-{kind}="([^"]*)"', page if isinstance(page, str) else page.text)
 
 
+def test_an_empty_server_lists_the_first_steps_until_a_lone_gpu_shows_its_readings(rig, viewer):
+    empty = viewer.get("/").text
+    assert ("Nothing is watched yet" in empty, "No open incidents" in empty, "/add-node" in empty) == (
+        True,
+        False,
+        False,
+    )
+    node = rig.node("desk")
+    node.gpus = [gpu("GPU-0", power_watts=310, power_limit_watts=450)]
+    node.send()
+    page = viewer.get("/").text
+    assert "Nothing is watched yet" not in page
+    assert "<dt>Power</dt><dd>310 W <small>of 450 W</small>" in page
+    assert 'id="GPU-0" open>' in viewer.get("/nodes/desk").text
+
+
 def test_labels_are_read_from_one_line():
     assert parse_label_filter(" team = a,b , zone=eu-*,") == {"team": "a,b", "zone": "eu-*"}
     assert (parse_label_filter("team"), parse_label_filter("")) == ({"team": "*"}, {})

@@ -3,7 +3,7 @@
 from datetime import UTC, date, datetime
 
 from gpulse.capacity.forecast.formatting import format_amount, format_count, format_day
-from gpulse.capacity.forecast.projection import HORIZON_DAYS, MIN_HISTORY_DAYS, RANGE_PERCENT, Projection
+from gpulse.capacity.forecast.projection import HORIZON_DAYS, RANGE_PERCENT, Projection
 from gpulse.capacity.forecast.schemas import Exhaustion, ExhaustionStatus, ReplicaCapacity
 from gpulse.capacity.forecast.trend import WEEK
 from gpulse.capacity.forecast.usage import EndpointUsage
@@ -26,9 +26,7 @@ def predict_exhaustion(
         summary = f"It has had almost no traffic on the {days.sum()} days monitored in the last seven."
         return Exhaustion(status=ExhaustionStatus.IDLE, summary=summary)
     if days_missing:
-        summary = (
-            f"A forecast needs {MIN_HISTORY_DAYS} days of history, and so {format_count(days_missing, 'more day')}."
-        )
+        summary = f"A forecast needs {format_count(days_missing, 'more day')} of history."
         return Exhaustion(status=ExhaustionStatus.TOO_LITTLE_HISTORY, summary=summary)
     if not projected:
         return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary="It has traffic on too few days to forecast.")

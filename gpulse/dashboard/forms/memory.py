@@ -23,7 +23,7 @@ class FitForm(SpecForm):
     engine_version = text_field("Engine version", f"Default: the image's, or {NEWEST_VLLM}.", NEWEST_VLLM)
     fixes_as = forms.ChoiceField(
         label="Write changes as",
-        choices=[("", "the format of the settings"), *CONFIG_FORMAT_NAMES.items()],
+        choices=[("", "the same format"), *CONFIG_FORMAT_NAMES.items()],
         required=False,
     )
     launch = text_field(

@@ -82,6 +82,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "are_the_rest_ok": bool(shown) and shown[-1].level == "ok",
         "has_endpoints": bool(fleet.snapshot.endpoints),
         "has_nodes": bool(fleet.snapshot.nodes),
+        "is_empty": not (fleet.snapshot.nodes or fleet.snapshot.endpoints or fleet.open_incidents or params.wall),
         "discoveries": discoveries[:MAX_DISCOVERIES],
         "discovery_count": len(discoveries),
         "grid": GpuGrid(fleet, nodes, params.colour),
