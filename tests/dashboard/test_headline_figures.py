@@ -67,7 +67,7 @@ def test_an_unknown_figure_is_a_dash_with_the_way_to_get_it(rig, figures):
     shown = figures()
     assert shown["requests"] == f"Requests a second {UNKNOWN} Needs an engine's metrics"
     assert shown["budget"] == f"SLO budget left {UNKNOWN} No objectives. Set one"
-    assert shown["idle-cost"] == f"Idle cost {UNKNOWN} 0 idle, no price. Set prices"
+    assert shown["idle-cost"] == f"Idle cost {UNKNOWN} 0 idle. Set prices"
     Prices(rates=[GpuPrice(per_hour=2)]).store()
     record_if_due(rig.now + trends.STEP)
     assert trends.load_trends(rig.now + trends.STEP).of_gpus("idle_per_hour")[-1] == 0
