@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from urllib.parse import parse_qsl, unquote
 
-from gpulse.common.redaction import REMOVED
+from gpulse.common.redaction import mask_spans
 
 _MAX_SECRETS = 1000
 _MAX_SECRET_CHARACTERS = 1000
@@ -87,9 +87,4 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
 
 def hide_secrets(text: str) -> str:
     """Replace each known secret with `[removed]`. Text that diagnosis reads goes through the log filter instead."""
-    pieces, position = [], 0
-    for start, end in sorted(secret_spans(text)):
-        if start >= position:
-            pieces += [text[position:start], REMOVED]
-        position = max(position, end)
-    return "".join(pieces) + text[position:]
+    return mask_spans(text, secret_spans(text))

@@ -1,10 +1,13 @@
-"""Masks keys, tokens and prompts in text, by known patterns.
+"""Masks keys, tokens and prompts in text, by known patterns, and in log text also by how random they look.
 
 Anyone who sends a request can put text in an engine's log, so every pattern here runs in linear time: each either has
 a bounded length or consumes all that it scans.
 """
 
 import re
+from collections.abc import Iterable
+
+from gpulse.common.random_strings import random_spans
 
 REMOVED = "[removed]"
 
@@ -42,7 +45,10 @@ _FLAG_VALUES = re.compile(
 _BEARER = re.compile(r"(?i)(\bbearer[ ]{1,8})[\w.~+/=-]+")
 _KNOWN_SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|(?:sk|nvapi|xox[abps]|glpat)-[\w-]{8,}|(?:rpa|gh[opsu]|github_pat)_\w{16,}"
-    r"|gpulse_[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,})"
+    r"|gpulse_[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,}"
+    r"|AIza[\w-]{35}|ya29\.[\w.-]{20,}|hv[sb]\.[\w-]{20,}|SG\.[\w-]{20,}\.[\w-]{20,}|dapi[0-9a-f]{32}|pypi-AgE[\w-]{20,}"
+    r"|(?:gsk|r8|npm|ghr|api_org|[sr]k_(?:live|test)|whsec|do[opr]_v1|lsv2_(?:pt|sk))_[A-Za-z0-9]{20,}\w*"
+    r"|(?:xai|pplx)-[A-Za-z0-9]{32,}|(?:dckr_pat|wandb_v1|glsa|tgp_v1)_[\w-]{20,})"
 )
 _QUERY = re.compile(r"""\?(?=[\w.%\[\]-]{1,80}=)[^\s"'<>]+""")
 _USER_AND_PASSWORD = re.compile(r"""((?<![\w-])(?:-u|--(?:proxy-)?user)["']?,?[ =]?["']?)[^\s:"']{0,200}+:\S+""")
@@ -61,6 +67,28 @@ def mask_text(text: str) -> str:
     text = _FLAG_VALUES.sub(rf"\1{REMOVED}", text)
     text = _ASSIGNED.sub(_mask_assigned, text)
     return _KNOWN_SHAPES.sub(REMOVED, text)
+
+
+def mask_log_text(text: str) -> str:
+    """Mask text from a log, where a secret may have no label. Settings use `mask_text`, as their names must stay."""
+    text = mask_text(text)
+    return mask_spans(text, random_spans(text))
+
+
+def mask_unlabelled(text: str) -> str:
+    """Mask only tokens of a known shape and random strings, for gpulse's own sentences that repeat a logged word."""
+    text = _KNOWN_SHAPES.sub(REMOVED, text)
+    return mask_spans(text, random_spans(text))
+
+
+def mask_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """Replace each span with `[removed]`. Spans that overlap are replaced as one."""
+    pieces, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            pieces += [text[position:start], REMOVED]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
 
 
 def has_prompt(text: str) -> bool:

@@ -5,7 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.cache import never_cache
 
-from gpulse.common.redaction import mask_text
+from gpulse.common.redaction import mask_log_text
 from gpulse.dashboard.forms.base import CONFIG_FORMAT_CHOICES, CONFIG_FORMAT_NAMES
 from gpulse.dashboard.log_upload import log_chunks
 from gpulse.diagnosis.changes import ConfigFormat
@@ -54,4 +54,4 @@ def _pasted_text(request: HttpRequest) -> str | None:
         pasted = upload.read(MAX_KEPT_BYTES + 1)
     else:
         pasted = request.POST.get("log", "").encode()
-    return mask_text(pasted.decode(errors="replace")) if len(pasted) <= MAX_KEPT_BYTES else None
+    return mask_log_text(pasted.decode(errors="replace")) if len(pasted) <= MAX_KEPT_BYTES else None

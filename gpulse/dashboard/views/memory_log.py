@@ -10,6 +10,7 @@ from django.views.decorators.cache import never_cache
 
 from endpoints.api.memory import LaunchDetailsIn, answer_memory_request
 from gpulse.common.errors import InputError
+from gpulse.common.redaction import mask_log_text
 from gpulse.dashboard.forms.memory_log import MemoryLogForm
 from gpulse.dashboard.log_upload import log_chunks
 from gpulse.dashboard.memory_bar import rank_bars
@@ -37,9 +38,9 @@ def page(request: HttpRequest) -> HttpResponse:
 
 
 def _log_to_show(request: HttpRequest) -> dict[str, object]:
-    """Return the log for the form, so that it can be sent again. Of a long log, only the lines that are used."""
+    """Return the masked log for the form, to be sent again. Of a long log, only the lines that are used."""
     text = ""
     for part in decode(log_chunks(request)):
         if len(text := text + part) > _MAX_SHOWN_CHARACTERS:
             return {"log": startup_excerpt(log_chunks(request)), "is_excerpt": True}
-    return {"log": text}
+    return {"log": mask_log_text(text)}

@@ -7,7 +7,7 @@ phrases that diagnosis looks for (`allowed_phrases`) and the parts that are know
 import re
 from collections.abc import Iterable, Sequence
 
-from gpulse.common.redaction import REMOVED, mask_text
+from gpulse.common.redaction import REMOVED, mask_log_text
 from gpulse.diagnosis.logs.allowed_phrases import PhraseIndex, family_spans
 from gpulse.diagnosis.logs.allowed_words import has_failure_word
 from gpulse.diagnosis.logs.error_marks import EXCEPTION_TYPE
@@ -37,13 +37,13 @@ _LEVEL_CHARACTERS = 60  # how far past the prefix to look for a line's log level
 
 def filter_log(lines: Iterable[str], max_lines: int) -> list[str]:
     """Return the last `max_lines` of the lines that may be kept, in order, with `[...]` in place of the others."""
-    plain = [mask_text(part[:_MAX_READ_CHARACTERS]) for line in lines for part in plain_lines(line)]
+    plain = [mask_log_text(part[:_MAX_READ_CHARACTERS]) for line in lines for part in plain_lines(line)]
     return _LogFilter(plain).run()[-max_lines:] if plain else []
 
 
 def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
     """Return the harmless parts of one message, such as an error's body. Whatever `known` matches is also kept."""
-    line = mask_text(text[:_MAX_READ_CHARACTERS].replace("\n", " "))
+    line = mask_log_text(text[:_MAX_READ_CHARACTERS].replace("\n", " "))
     prefix, message = _split(line)
     spans = [found.span() for regex in known for found in regex.finditer(message)]
     return prefix + keep_harmless(message, [*spans, *PhraseIndex([line]).spans(0, message)])

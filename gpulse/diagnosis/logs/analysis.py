@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
-from gpulse.common.redaction import mask_text
+from gpulse.common.redaction import mask_log_text, mask_unlabelled
 from gpulse.diagnosis.causes import logged_setup
 from gpulse.diagnosis.causes.base import CauseContext, LaunchStage
 from gpulse.diagnosis.causes.subsystems import Classification, classify
@@ -118,11 +118,11 @@ class _LogAnalyzer:
         return LogFinding(
             cause=cause.code,
             confidence=found.confidence,
-            summary=f"{cause.summary} {mask_text(detail)}" if detail else cause.summary,
+            summary=f"{cause.summary} {mask_log_text(detail)}" if detail else cause.summary,
             evidence=found.quotes + (scanner.holders if cause.code in _GPU_OCCUPANCY_CAUSES else []),
-            fix=advice.fix(self._form, self._engine),
-            figures={name: value for name, value in figures.items() if not name.startswith("_")},
-            changes={form: change for form in ConfigFormat if (change := advice.change(form, self._engine))},
+            fix=mask_unlabelled(advice.fix(self._form, self._engine)),
+            figures={name: mask_log_text(value) if isinstance(value, str) else value for name, value in figures.items() if not name.startswith("_")},
+            changes={form: mask_unlabelled(change) for form in ConfigFormat if (change := advice.change(form, self._engine))},
         )
 
     def _notes(self, verdict: Verdict, earlier: list[Verdict]) -> list[str]:

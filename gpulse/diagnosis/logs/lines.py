@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from gpulse.common.redaction import mask_text
+from gpulse.common.redaction import mask_log_text
 
 BLOCK_CHARACTERS = 2**19
 COMMON_TERMINAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
@@ -81,8 +81,8 @@ def quote_line(text: str, position: int = 0) -> str:
     """Return a line masked, and shortened to the part around `position`, to show as evidence."""
     # Mask before cutting, because a secret is recognised by the text before it.
     start = max(0, position - 4000)
-    cut_at = 0 if position < MAX_QUOTE_CHARACTERS / 2 else len(mask_text(text[start:position])) - 120
-    masked = mask_text(text[start : position + 4000])[max(0, cut_at) :]
+    cut_at = 0 if position < MAX_QUOTE_CHARACTERS / 2 else len(mask_log_text(text[start:position])) - 120
+    masked = mask_log_text(text[start : position + 4000])[max(0, cut_at) :]
     words = " ".join("".join(c if c.isprintable() else " " for c in masked[: 2 * MAX_QUOTE_CHARACTERS]).split())
     return "... " * (cut_at > 0) + words[:MAX_QUOTE_CHARACTERS] + " ..." * (len(words) > MAX_QUOTE_CHARACTERS)
 
