@@ -18,6 +18,7 @@ si sl so sp ss st su ta tc te th ti tl to tr ts tt tu ty ua ub uc ud ue ui ul um
 """
 _COMMON_PAIRS = frozenset(_PAIRS.split())
 _MIN_RANDOM_CHARACTERS = 20
+_MIN_MIXED_CASE_CHARACTERS = 14  # the punctuation of base64 splits a key, and some pieces are too short to judge
 _MIN_PIECE_CHARACTERS = 7  # shorter pieces look random in any model's name, such as A22B or Q4_K_M
 _MIN_WORD_CHARACTERS = 4
 _CONTEXT_CHARACTERS = 40
@@ -26,6 +27,7 @@ _CONTEXT_CHARACTERS = 40
 _CANDIDATE = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_MIN_RANDOM_CHARACTERS},}}+={{0,2}}", re.ASCII)
 _PIECE = re.compile(r"[A-Za-z0-9]+")
 _HEX = re.compile(r"(?i)(?:0x)?[0-9a-f]+")
+_LEADING_HASH = re.compile(r"[0-9a-f]{32}")
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MANGLED_SYMBOL = re.compile(r"_{1,2}Z[A-Z]{0,4}(?:\d|St)")
 _COMMIT_HASH_CHARACTERS = 40
@@ -63,16 +65,19 @@ def _random_part(candidate: str) -> tuple[int, int] | None:
     """Return the span of the random pieces, widened up to the nearest words, so that a path keeps its directories."""
     pieces = list(_PIECE.finditer(candidate))
     random = [piece for piece in pieces if _is_random(piece[0])]
-    if sum(len(piece[0]) for piece in random) < _MIN_RANDOM_CHARACTERS:
+    letters = "".join(piece[0] for piece in random)
+    is_mixed_case = letters not in (letters.lower(), letters.upper())
+    if len(letters) < (_MIN_MIXED_CASE_CHARACTERS if is_mixed_case else _MIN_RANDOM_CHARACTERS):
         return None
     words = [piece for piece in pieces if _is_word(piece[0])]
     start = max((word.end() + 1 for word in words if word.end() < random[0].start()), default=0)
     end = min((word.start() - 1 for word in words if word.start() > random[-1].end()), default=len(candidate))
-    return start, end
+    return (start, end) if end - start >= _MIN_RANDOM_CHARACTERS else None
 
 
 def _is_random(piece: str) -> bool:
-    return len(piece) >= _MIN_PIECE_CHARACTERS and not _HEX.fullmatch(piece) and _common_share(piece) < 0.5
+    is_hash = _HEX.fullmatch(piece) or _LEADING_HASH.match(piece)
+    return len(piece) >= _MIN_PIECE_CHARACTERS and not is_hash and _common_share(piece) < 0.5
 
 
 def _is_word(piece: str) -> bool:

@@ -48,6 +48,7 @@ _KNOWN_SHAPES = re.compile(
     r"|gpulse_[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,}"
     r"|AIza[\w-]{35}|ya29\.[\w.-]{20,}|hv[sb]\.[\w-]{20,}|SG\.[\w-]{20,}\.[\w-]{20,}|dapi[0-9a-f]{32}|pypi-AgE[\w-]{20,}"
     r"|(?:gsk|r8|npm|ghr|api_org|[sr]k_(?:live|test)|whsec|do[opr]_v1|lsv2_(?:pt|sk))_[A-Za-z0-9]{20,}\w*"
+    r"|(?:key|tok|token|secret|sk|pat|api)[-_][0-9a-f]{32,}"
     r"|(?:xai|pplx)-[A-Za-z0-9]{32,}|(?:dckr_pat|wandb_v1|glsa|tgp_v1)_[\w-]{20,})"
 )
 _QUERY = re.compile(r"""\?(?=[\w.%\[\]-]{1,80}=)[^\s"'<>]+""")
