@@ -132,6 +132,11 @@ class ProcFs:
         fields = self._stat(pid)[1]
         return bool(fields) and int(fields[19]) == start_ticks
 
+    def child_page_faults(self, pid: int) -> int | None:
+        """Return the page faults of the children that the process has waited for. It rises whenever one exits."""
+        fields = self._stat(pid)[1]
+        return int(fields[8]) if fields else None
+
     def is_zombie(self, pid: int, start_ticks: int) -> bool:
         fields = self._stat(pid, with_exited=True)[1]
         return bool(fields) and fields[0] == "Z" and int(fields[19]) == start_ticks

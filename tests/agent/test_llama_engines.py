@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from gpulse.agent.command_line import parse_server_command
-from gpulse.agent.engines import describe, network
+from gpulse.agent.engines import describe, network, runners
 from gpulse.agent.logs.runner_crashes import RunnerLog
 from gpulse.agent.procfs import ProcFs
 from gpulse.diagnosis.launch import Launch, format_command
@@ -177,6 +177,17 @@ def test_a_runner_whose_model_the_router_marks_as_failed_has_crashed(collector, 
     server.get("/crash")
     [event] = exits_after(agent, 5)
     assert (event.runner.pid, event.runner.is_unnoticed) == (runner, False)
+
+
+@pytest.mark.parametrize("program", ["ollama", "llama-server"])
+def test_a_runner_that_no_scan_saw_has_crashed_once_if_its_server_newly_says_so(collector, start, program, monkeypatch):
+    monkeypatch.setattr(runners, "_SAME_CRASH_SECONDS", 0)
+    server, agent = start(program), collector()
+    agent.collect()
+    for ending, total in [("/unload", 0), ("/crash", 1), ("/unload", 1)]:
+        server.get("/load")
+        server.get(ending)
+        assert [event.runner.pid for event in exits_after(agent)] == [None] * total
 
 
 def test_a_runner_that_the_router_never_collects_has_crashed_even_if_no_scan_saw_it_alive(collector, start):

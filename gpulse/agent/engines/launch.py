@@ -54,6 +54,8 @@ class TrackedLaunch(BaseModel):
     log_marks: list[LogPosition] = []
     model_files: ModelFiles = ModelFiles()
     is_on_demand: bool = False  # its parent starts and stops it as requests come and go
+    child_page_faults: int | None = None  # of a server with runners
+    lost_child: bool = False  # whether that count rose in the last scan
     trace: ProcessLineage | None = None  # set only with --docker or --journal-unit
 
     @property
@@ -71,6 +73,11 @@ class TrackedLaunch(BaseModel):
         self.members = {**recent, **alive}
         return bool(lost)
 
+    def note_children(self, page_faults: int | None) -> None:
+        """Record whether the server has collected a child, which may have started and exited between two scans."""
+        earlier, self.child_page_faults = self.child_page_faults, page_faults
+        self.lost_child = earlier is not None and page_faults is not None and page_faults > earlier
+
     def note_logged_version(self, version: str | None) -> None:
         if version and (self.version_is_logged or not self.engine.version):
             self.engine, self.version_is_logged = self.engine.model_copy(update={"version": version}), True
@@ -82,7 +89,7 @@ class TrackedLaunch(BaseModel):
         worker may be killed before the agent has seen it, or be known to the agent only by its pid in a container.
         """
         cgroup = self.cgroup.name if self.cgroup and self.cgroup.exclusive else None
-        lost_process = any(member.gone_at == now for member in self.members.values())
+        lost_process = self.lost_child or any(member.gone_at == now for member in self.members.values())
         for kill in kills:
             if kill.pid in self.members or (cgroup and kill.cgroup == cgroup and lost_process):
                 self.kernel_lines += [(now, line) for line in kill.lines]

@@ -8,7 +8,7 @@ import contextlib
 import http.client
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from gpulse.agent.engines.launch import TrackedLaunch
 from gpulse.agent.engines.served_version import get_from
@@ -26,6 +26,11 @@ _COMPARISONS = 3
 _SAME_CRASH_SECONDS = 60
 
 
+class _Listed(NamedTuple):
+    name: str
+    expires_at: str | None = None  # Ollama's, which tells one load of a model from the next
+
+
 class RunnerWatcher:
     """Watches one launch's runners from scan to scan."""
 
@@ -36,10 +41,14 @@ class RunnerWatcher:
         self._runners: dict[int, Process] = {}
         self._lost_models: set[str] = set()  # of the runners that were lost in the last few scans
         self._last_lost: int | None = None
+        self._has_seen_loss = False  # whether a scan saw the lost runner alive
         self._comparisons_left = 0
         # What was loaded and running at the previous scan, if Ollama then listed more models than it had runners.
         self._mismatch: tuple[frozenset[str], set[int]] | None = None
         self._zombie_scans: dict[Zombie, int] = {}
+        # What the server listed when it was last asked with no crash in question. None if it must be asked again.
+        self._known: frozenset[_Listed] | None = None
+        self._tries_left = _COMPARISONS  # to read that list, which may need a key
 
     def crashes(
         self, launch: TrackedLaunch, logged: Callable[[bool], list[LoggedCrash]], now: float
@@ -49,10 +58,13 @@ class RunnerWatcher:
         living = (self._table.processes[pid] for pid in launch.living)
         self._runners = {process.pid: process for process in living if process.parent == engine.pid}
         lost = earlier.keys() - self._runners.keys()
+        self._has_seen_loss = bool(lost or (self._has_seen_loss and self._comparisons_left))
         self._lost_models = (self._lost_models if self._comparisons_left else set()).union(
             *(read_llama_launch("llama.cpp", earlier[pid].arguments, {}).served_names for pid in lost)
         )
-        if lost:
+        if launch.lost_child and any(scans >= 2 for scans in self._zombie_scans.values()):
+            self._known = None  # the router may only now have noticed a crash that was reported
+        if lost or (launch.lost_child and not self._comparisons_left):
             self._last_lost, self._comparisons_left = min(lost) if len(lost) == 1 else None, _COMPARISONS
         evidence = launch.exit_event(None, [], now)
         zombie = self._lasting_zombie(engine.pid) if engine.kind == "llama.cpp" else None
@@ -69,7 +81,7 @@ class RunnerWatcher:
             ),
             "exit_code": zombie.exit_code if zombie else None,
         }
-        self._reported_at, self._comparisons_left = now, 0
+        self._reported_at, self._comparisons_left, self._known = now, 0, None
         launch.forget_kills()  # or they would also explain the server's own exit
         # A zombie's event has the same id after a restart of the agent, which finds the zombie again.
         key = f"{zombie.pid}-{zombie.start_ticks}" if zombie else f"{now:.3f}"
@@ -92,30 +104,42 @@ class RunnerWatcher:
     def _server_shows_crash(self, engine: Engine) -> bool:
         """Ask the server about its models, in the few scans after it has lost a runner.
 
-        The router marks the model as failed. Ollama goes on listing it as loaded, which counts in a second scan.
+        The router marks the model as failed. Ollama goes on listing it as loaded, which counts in a second scan. If no
+        scan saw the runner alive, only a listing that is new counts, since an old one is of an earlier crash.
         """
         earlier, self._mismatch = self._mismatch, None
-        if not (self._comparisons_left and engine.routes):
+        # A llama-server that was started with a model is no router, and has no list to learn.
+        must_learn = self._known is None and self._tries_left > 0 and (engine.kind == "ollama" or not engine.model)
+        if not (engine.routes and (self._comparisons_left or must_learn)):
             return False
-        self._comparisons_left -= 1
+        is_comparing, self._comparisons_left = self._comparisons_left > 0, max(0, self._comparisons_left - 1)
+        listed = _listed_models(engine)
+        self._tries_left = self._tries_left - 1 if listed is None else _COMPARISONS
+        if listed is None:
+            return False
+        new = listed - self._known if self._known is not None else frozenset()
+        if self._known is None or not self._comparisons_left:
+            self._known = listed
+        names = frozenset(model.name for model in listed)
+        if not is_comparing:
+            return False
         if engine.kind != "ollama":
-            failed = _model_names(engine, "/models", "data", "id", lambda model: model["status"].get("failed"))
-            return not failed.isdisjoint(self._lost_models)
-        loaded = _model_names(engine, "/api/ps", "models", "name", bool)
-        if len(loaded) > len(self._runners):
-            self._mismatch = (loaded, set(self._runners))
+            return bool(new) or not names.isdisjoint(self._lost_models)
+        if len(names) > len(self._runners) and (new or self._has_seen_loss):
+            self._mismatch = (names, set(self._runners))
         return earlier is not None and earlier == self._mismatch
 
 
-def _model_names(
-    engine: Engine, path: str, list_key: str, name_key: str, is_wanted: Callable[[Any], object]
-) -> frozenset[str]:
-    """Return names from one of the server's lists of models, or none if it is unreadable. This loads no model."""
+def _listed_models(engine: Engine) -> frozenset[_Listed] | None:
+    """Return Ollama's loaded models, or the router's failed ones, or None if the list is unreadable. It loads none."""
     malformed = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
     with contextlib.suppress(OSError, http.client.HTTPException, *malformed):
-        models = json.loads(get_from(engine, path, _REQUEST_SECONDS)[1])[list_key]
-        return frozenset(model[name_key] for model in models if is_wanted(model))
-    return frozenset()
+        if engine.kind == "ollama":
+            models = json.loads(get_from(engine, "/api/ps", _REQUEST_SECONDS)[1])["models"]
+            return frozenset(_Listed(model["name"], model.get("expires_at")) for model in models)
+        models = json.loads(get_from(engine, "/models", _REQUEST_SECONDS)[1])["data"]
+        return frozenset(_Listed(model["id"]) for model in models if model["status"].get("failed"))
+    return None
 
 
 def _read(crash: LoggedCrash) -> dict[str, object]:

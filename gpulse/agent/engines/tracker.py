@@ -242,7 +242,9 @@ class EngineTracker:
                 member.inherited_bytes = 0
             elif not same:
                 member.inherited_bytes = min(self._proc.anonymous_bytes(owner) or 0 for owner in (pid, process.parent))
-        lost_process = launch.note_members(alive, now)
+        if launch.engine.kind in ENGINES_WITH_RUNNERS:
+            launch.note_children(self._proc.child_page_faults(launch.engine.pid) if pids else None)
+        lost_process = launch.note_members(alive, now) or launch.lost_child
         launch.note_kills(kills, now)
         if launch.cgroup:
             launch.cgroup.observe(self._table, launch.members.keys(), lost_process, kills, now)
