@@ -153,7 +153,7 @@ def _tenant(tenant_id: str, name: str, engine: Engine | None, replica: ReplicaVi
         declared = None
     running, configured = engine.launch if engine else Launch(), declared or Launch()
     flags, environment = {**configured.flags, **running.flags}, {**configured.environment, **running.environment}
-    launch = Launch(running.model or configured.model, flags, environment, kind)
+    launch = Launch(running.model or configured.model, flags, environment, kind, configured.has_unknown_arguments)
 
     sources = [
         (running.utilization, "its command line"),
@@ -161,7 +161,7 @@ def _tenant(tenant_id: str, name: str, engine: Engine | None, replica: ReplicaVi
         (configured.utilization, "its launch setting"),
     ]
     setting, source = next(((value, source) for value, source in sources if value is not None), (None, ""))
-    is_declared = declared is not None and "config" not in declared.flags  # that file may hold any setting
+    is_declared = declared is not None and declared.is_complete
     is_unset = (is_complete or is_declared) and launch.value(UTILIZATION) is None
     served_version = (
         observation.identity.version

@@ -94,7 +94,7 @@ def _check_engine(engine: EngineMemory, version: str | None) -> CheckedEngine:
     tenant, process, replica = engine.occupant.tenant, engine.occupant.engine, engine.occupant.replica
     knows_settings = tenant.settings_known or reconstruction.record.launch.utilization is not None
     declared = replica.declared_launch if replica else None
-    is_complete = bool((process and process.details.flags_complete) or (declared and "config" not in declared.flags))
+    is_complete = bool((process and process.details.flags_complete) or (declared and declared.is_complete))
     given = GivenSettings(tenant.launch, is_complete)
     check = check_restart(reconstruction, version, knows_settings=knows_settings, given=given)
     target = version if reconstruction.record.launch.engine == "vllm" else None

@@ -116,6 +116,7 @@ def safe_launch(launch: Launch) -> Launch:
         flags={mask_text(name): _safe_value(name, value) for name, value in launch.flags.items()},
         environment={name: mask_text(value) for name, value in launch.environment.items() if name in kept},
         engine=launch.engine,
+        has_unknown_arguments=launch.has_unknown_arguments,
     )
 
 

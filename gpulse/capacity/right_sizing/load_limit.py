@@ -128,7 +128,8 @@ def _warnings(replica: ObservedReplica, objectives: Sequence[LatencyObjective], 
     if objectives[0].is_assumed:
         assumed = " and ".join(map(str, objectives))
         warnings.append(f"It has no latency objective, so gpulse assumes {assumed}. Set `objectives` to choose.")
-    if factor and factor > 1 and replica.max_running is None and not replica.traffic.replicas[0].launch:
+    launch = replica.traffic.replicas[0].launch
+    if factor and factor > 1 and replica.max_running is None and (not launch or launch.has_unknown_arguments):
         flag = engine_flag_name(CONCURRENCY_FLAG, replica.traffic.engine) or CONCURRENCY_FLAG
         running = math.ceil(factor * max(replica.figures.peak_running or 0, replica.model.typical.concurrency))
         warnings.append(f"Its flags are unknown. Check that `--{flag}` allows at least {running} requests at once.")

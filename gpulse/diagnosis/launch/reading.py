@@ -3,12 +3,13 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from gpulse.diagnosis.engine_flags import canonical_flag, engine_of_flags, is_switch
 from gpulse.diagnosis.launch.checks import validate_launch
 from gpulse.diagnosis.launch.programs import engine_of_image, find_program, image_position
-from gpulse.diagnosis.launch.values import Launch, LaunchError, with_environment
+from gpulse.diagnosis.launch.values import UNKNOWN_ARGUMENTS, Launch, LaunchError, with_environment
 
 ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 ENGINE_VARIABLE = re.compile(r"(?:VLLM|SGLANG|TGI|CUDA|NVIDIA|PYTORCH|NCCL|HF)_[A-Z0-9_]+(?:=|$)")
@@ -80,14 +81,14 @@ def parse_command(text: str) -> Launch:
     """Parse and validate a pasted command, which may have leading variables, line continuations, or only flags."""
     text = re.sub(r"\\[ \t]*+\r?\n|\\ (?=[ \t]*+-)", " ", normalize_typography(text))
     try:
-        words = shlex.split(text)
+        words = shlex.split(text.removesuffix(UNKNOWN_ARGUMENTS))
     except ValueError as error:
         raise LaunchError(f"the command cannot be split into words: {str(error).lower()}") from None
     program = find_program(words)
     start = program[1] if program else 0
     launch = launch_of_words([*words[:start], *takewhile(lambda word: not OPERATOR.match(word), words[start:])])
     validate_launch(launch)
-    return launch
+    return replace(launch, has_unknown_arguments=text.endswith(UNKNOWN_ARGUMENTS))
 
 
 def parse_words(words: Sequence[str]) -> Launch:

@@ -4,13 +4,14 @@ import math
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from gpulse.diagnosis.engine_flags import REPLACEMENTS, TGI_VARIABLES, canonical_flag, engine_flag_name
 
 UTILIZATION = "gpu-memory-utilization"
 LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
+UNKNOWN_ARGUMENTS = " $UNKNOWN_ARGS"  # ends the command of a launch that `has_unknown_arguments`
 _SWITCHES = {"true": True, "false": False}
 _COUNT = re.compile(r"(\d[\d_]{0,20})(\.\d{1,9})?([kmgtKMGT]?)", re.ASCII)
 
@@ -31,6 +32,12 @@ class Launch:
     flags: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     engine: str = "vllm"  # vllm, sglang or tgi; `flags` uses that engine's own names
+    has_unknown_arguments: bool = False  # some come from an undefined variable, and were left out
+
+    @property
+    def is_complete(self) -> bool:
+        """Return whether a missing flag means its default. A `--config` file or a variable may hold any flag."""
+        return not self.has_unknown_arguments and "config" not in self.flags
 
     def value(self, flag: str) -> str | None:
         if self.engine == "vllm":
@@ -70,7 +77,7 @@ class Launch:
             engine_flag_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in flags.items()
         }
-        return Launch(self.model, {**self.flags, **renamed}, {**self.environment, **(environment or {})}, self.engine)
+        return replace(self, flags={**self.flags, **renamed}, environment={**self.environment, **(environment or {})})
 
     @property
     def utilization(self) -> float | None:
@@ -98,7 +105,9 @@ def merge(base: Launch, override: Launch) -> Launch:
         for launch in (base, override)
         for name, value in launch.flags.items()
     }
-    return Launch(override.model or base.model, flags, {**base.environment, **override.environment}, engine)
+    environment = {**base.environment, **override.environment}
+    is_unknown = base.has_unknown_arguments or override.has_unknown_arguments
+    return Launch(override.model or base.model, flags, environment, engine, is_unknown)
 
 
 def with_environment(launch: Launch, environment: Mapping[str, str]) -> Launch:

@@ -4,7 +4,7 @@ import shlex
 
 from gpulse.diagnosis.engine_flags import is_switch
 from gpulse.diagnosis.launch.reading import ASSIGNMENT, LIST_FLAGS, LONG_DASH, OPERATOR
-from gpulse.diagnosis.launch.values import Launch
+from gpulse.diagnosis.launch.values import UNKNOWN_ARGUMENTS, Launch
 
 _PROGRAMS = {
     "vllm": "vllm serve",
@@ -25,7 +25,8 @@ def format_command(launch: Launch) -> str:
         words.append(shlex.quote(launch.model))
     elif launch.model and launch.model != launch.flags.get("hf-repo"):
         words.append(_format_flag(_MODEL_FLAGS.get(launch.engine, "model"), launch.model, launch.engine))
-    return " ".join(words + [_format_flag(name, value, launch.engine) for name, value in launch.flags.items()])
+    words += [_format_flag(name, value, launch.engine) for name, value in launch.flags.items()]
+    return " ".join(words) + UNKNOWN_ARGUMENTS * launch.has_unknown_arguments
 
 
 def _format_flag(name: str, value: str, engine: str) -> str:

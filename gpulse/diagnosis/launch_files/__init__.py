@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpulse.common.text import decode_text
 from gpulse.diagnosis.launch import ASSIGNMENT, LaunchError, find_program, normalize_typography, validate_launch
+from gpulse.diagnosis.launch.values import UNKNOWN_ARGUMENTS
 from gpulse.diagnosis.launch_files import (
     compose,
     dockerfile,
@@ -54,7 +55,10 @@ def read_settings(data: bytes | str) -> ParsedLaunch:
 
     Raise `LaunchError` if there is none, or if it has a value that the engine would reject.
     """
-    engines = _engines(_clean(data))
+    text = _clean(data)
+    # In a stored command, the mark of unknown arguments must not be read as the value of the last flag.
+    is_marked = text.endswith(UNKNOWN_ARGUMENTS) and "\n" not in text
+    engines = _engines(text.removesuffix(UNKNOWN_ARGUMENTS) if is_marked else text)
     if not engines:
         raise LaunchError(
             "no vLLM, SGLang or TGI launch was found: give a command, a systemd unit, a Dockerfile, a vLLM or Ray "
@@ -62,7 +66,7 @@ def read_settings(data: bytes | str) -> ParsedLaunch:
             "variables"
         )
     taken = next((engine for engine in engines if not engine.is_empty), engines[0])
-    parsed = taken.without_unresolved()
+    parsed = (taken.with_unknown_arguments() if is_marked else taken).without_unresolved()
     environment = {name: value for name, value in parsed.launch.environment.items() if _is_variable(name)}
     parsed = replace(parsed, launch=replace(parsed.launch, environment=environment))
     validate_launch(parsed.launch)

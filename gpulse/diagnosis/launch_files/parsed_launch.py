@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 
 from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.changes import ConfigFormat
-from gpulse.diagnosis.launch import Launch, engine_of_image
+from gpulse.diagnosis.engine_flags import engine_flag_name
+from gpulse.diagnosis.launch import CHECKED_FLAGS, Launch, engine_of_image
 from gpulse.diagnosis.launch_redaction import KEPT_VARIABLES
 
 # Marks the place of a variable that the file does not define. No real argument can contain a NUL.
 UNRESOLVED = "\0"
 _MAX_NOTES = 8
+# An unknown value of one of these changes how memory is used. That of a port or a key does not.
+_MEMORY_FLAGS = (*CHECKED_FLAGS, "config", "enforce-eager", "hf-overrides", "quantization", "speculative-config")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class ParsedLaunch:
     def with_notes(self, *notes: str) -> "ParsedLaunch":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
 
+    def with_unknown_arguments(self) -> "ParsedLaunch":
+        note = "Some arguments come from a variable that is not in the file, and were left out."
+        return replace(self, launch=replace(self.launch, has_unknown_arguments=True)).with_notes(note)
+
     def without_unresolved(self) -> "ParsedLaunch":
         """Return a copy without the values that depend on an undefined variable, with a note for each."""
         launch = self.launch
@@ -45,7 +52,10 @@ class ParsedLaunch:
         names = ["the model"] * (model != launch.model) + [f"--{mask_text(name)}" for name in unresolved]
         names += sorted(KEPT_VARIABLES.intersection(launch.environment).difference(environment))
         notes = [f"The value of {name} is not in the file, so it was left out." for name in names[:_MAX_NOTES]]
-        resolved = Launch(model, flags, environment, launch.engine)
+        memory_flags = {engine_flag_name(name, launch.engine) for name in _MEMORY_FLAGS}
+        dropped = launch.flags.keys() - flags.keys()
+        is_unknown = any(UNRESOLVED in name or name.partition(".")[0] in memory_flags for name in dropped)
+        resolved = Launch(model, flags, environment, launch.engine, launch.has_unknown_arguments or is_unknown)
         return replace(self, launch=resolved, unresolved=frozenset(unresolved)).with_notes(*notes)
 
 
@@ -63,6 +73,7 @@ def merge_alternatives(engines: list[ParsedLaunch]) -> list[ParsedLaunch]:
                 last.launch,
                 flags=_agreed(last.launch.flags, engine.launch.flags),
                 environment=_agreed(last.launch.environment, engine.launch.environment),
+                has_unknown_arguments=last.launch.has_unknown_arguments or engine.launch.has_unknown_arguments,
             )
             notes = ["The script's branches start the engine differently, and the file does not say which one runs."]
             last = replace(last, launch=launch, is_conditional=engine.is_conditional)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.cuda import version_tuple
@@ -81,8 +82,11 @@ def read_variables(variables: Mapping[str, str], image: str = "") -> ParsedLaunc
     ]
     extra = Shell().words(variables.get(_EXTRA, ""))
     rest = {name: value for name, value in variables.items() if name not in _FLAGS and name != _EXTRA}
-    launch = with_environment(merge(read_flags(arguments, "vllm"), read_flags(extra, "vllm")), rest)
+    overrides = read_flags(extra, "vllm")
+    overrides = replace(overrides, model=None) if overrides.model == UNRESOLVED else overrides
+    launch = with_environment(merge(read_flags(arguments, "vllm"), overrides), rest)
     notes = [f"The value of {_EXTRA} is not in the file, so it was left out."] if UNRESOLVED in extra else []
+    launch = replace(launch, has_unknown_arguments=UNRESOLVED in extra)
     release = version_tuple(image.rpartition(":")[2]) if is_worker_image(image) and "@" not in image else None
     if UTILIZATION not in launch.flags and release and release[:2] <= _LAST_WITH_OWN_DEFAULT:
         launch = launch.changed({UTILIZATION: _OWN_DEFAULT_UTILIZATION})

@@ -30,6 +30,8 @@ _MAX_ENGINES = 20
 _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
 # Programs that take a whole command as one argument.
 _WRAPPERS = frozenset(("ssh", "tmux", "screen", "su", "runuser", "sbatch", "flock"))
+_MODEL_FLAGS = ("--model", "--model-path", "--model-id")
+_BEFORE_MODEL = ("", "serve")
 _NOT_LAUNCHES = ("echo", "printf", "pkill", "pgrep", "grep")
 _ENVIRONMENT_FILE_NOTE = "The variables of --env-file are not in this file."
 
@@ -63,7 +65,8 @@ def guess_launch(words: Sequence[str], environment: Mapping[str, str]) -> Parsed
     if apptainer := parse_apptainer(words, environment):
         words, environment = apptainer.arguments, apptainer.environment
     notes = ["No command clearly starts an engine, so another program's flags were read as the engine's."]
-    return ParsedLaunch(launch_of_words(words, environment)).with_notes(*notes * is_guess)
+    parsed = ParsedLaunch(launch_of_words(words, environment)).with_notes(*notes * is_guess)
+    return _note_unresolved_arguments(parsed, words)
 
 
 def read_container(
@@ -172,6 +175,12 @@ def inner_script(words: Sequence[str]) -> int | None:
 
 def _note_unresolved_arguments(parsed: ParsedLaunch, words: Sequence[str]) -> ParsedLaunch:
     launch = parsed.launch
-    if words.count(UNRESOLVED) > [launch.model, *launch.flags.values()].count(UNRESOLVED):
-        return parsed.with_notes("Some arguments come from a variable that is not in the file, and were left out.")
+    whole = [word for word in words if (word.partition("=")[2] if word.startswith("-") else word) == UNRESOLVED]
+    # A variable among the flags is read as the model if no other is named, although it may as well hold more flags.
+    names_model = any(
+        (before in _BEFORE_MODEL and word == UNRESOLVED) or word.partition("=")[0] in _MODEL_FLAGS
+        for before, word in pairwise(["", *words])
+    )
+    if len(whole) > [launch.model if names_model else None, *launch.flags.values()].count(UNRESOLVED):
+        return parsed.with_unknown_arguments()
     return parsed

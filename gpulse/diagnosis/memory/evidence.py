@@ -112,6 +112,8 @@ class ObservedLaunch:
 
 def combine_evidence(evidence: LaunchEvidence, assumed_version: str | None = None) -> ObservedLaunch:
     log, notes = evidence.log, list[str]()
+    if evidence.launch.has_unknown_arguments:
+        notes.append("Some arguments come from an undefined variable, so a setting shown as a default may not be one.")
     launch = _with_parallel_sizes(_with_logged_settings(evidence, notes), evidence)
     stated = evidence.stated_version
     version = stated or evidence.version
