@@ -13,6 +13,7 @@ from endpoints.tasks import expire_endpoint_history
 from fleet.tasks import expire_events
 from gpulse.alerts import baselines
 from gpulse.alerts.incidents.charts import keep_incident_charts
+from gpulse.alerts.rules.memory_growth import history_job
 from gpulse.alerts.tasks import dispatch_notifications, evaluate_fleet
 from gpulse.capacity.benchmarks.tasks import maintain_runs
 from gpulse.capacity.cost import gpu_time
@@ -43,6 +44,7 @@ LEADER_JOBS: dict[Callable[[], None], float] = {
     verdicts.judge_changes: verdicts.EVERY_SECONDS,
     outliers.find_slow_replicas: outliers.EVERY_SECONDS,
     baselines.learn_baselines: baselines.EVERY_SECONDS,
+    history_job.read_memory_history: history_job.EVERY_SECONDS,
     gpu_time.record_holdings: gpu_time.EVERY_SECONDS,
     figures.store_traffic_figures: traffic.EVERY_SECONDS,
     trend_job.store_trend_point: trend_job.EVERY_SECONDS,

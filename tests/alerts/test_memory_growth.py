@@ -8,6 +8,7 @@ import pytest
 
 from gpulse.alerts.evaluation.evaluate import Evaluator
 from gpulse.alerts.models import RuleState
+from gpulse.alerts.rules.memory_growth.history_job import read_memory_history
 from gpulse.alerts.rules.memory_growth.trend import MemoryTrend
 from gpulse.common.sizes import GIB
 from gpulse.protocol.report import EngineMemory
@@ -249,8 +250,26 @@ def test_a_climb_in_a_backlog_of_reports_is_warned_of_at_once(rig, arrival):
     for minute in minutes:
         rig.run(60, 60)
         node.send(report(3600 + 60 * minute))
+    assert not rig.open(RULE)  # the rule reads no history itself
+    read_memory_history()
+    rig.run(10, 10)
+    read_memory_history()
+    assert not RuleState.objects.filter(subject__startswith="history:").exists()
     [incident] = rig.open(RULE)
     assert incident.figures["time_left_minutes"] == pytest.approx(60, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "since_minute", "endpoints"),
+    [("ray::RayWorkerWrapper", 0, ["chat"]), ("ray::RayWorkerWrapper", 1, []), ("ray::Trainer", 0, [])],
+    ids=["its worker", "a later engine's worker", "another actor"],
+)
+def test_an_engines_worker_under_the_raylet_is_watched(rig, name, since_minute, endpoints):
+    machine = Machine(rig)
+    for minute in range(6):
+        machine.node.gpus = [gpu("GPU-0", [process(68 + 2 * minute, name=name)] * (minute >= since_minute))]
+        rig.run(60, 60)
+    assert [incident.endpoint for incident in rig.open(RULE)] == endpoints
 
 
 def test_a_climb_that_stops_resolves_and_a_level_engine_stores_nothing(rig):

@@ -1,17 +1,28 @@
-"""Reads from a node's history the reports that the rule never saw, such as a spool sent after an outage."""
+"""Asks for the reports that the rule never saw, such as a spool sent after an outage. `history_job` reads them."""
 
-from datetime import datetime, timedelta
+from pydantic import BaseModel
 
-from fleet.history import MIB
 from fleet.models import Node
-from gpulse.alerts.rules.memory_growth.readings import MemoryReading
-from gpulse.core.timeseries.query import SeriesReader
 from gpulse.protocol import report as schema
+
+# A request is the rule's own state, with the prefix and a node's id as its subject. The job stores the response under
+# the same subject, and this name in place of a rule's.
+RESPONSES = "memory-growth-history"
+REQUEST_PREFIX = "history:"
 
 _MIN_UNSEEN_SECONDS = 300
 _RETRY_SECONDS = 180  # a spool is sent 50 reports at a time, after the newest report
 _PATIENCE_SECONDS = 900
-_MAX_HISTORY = timedelta(hours=12)
+
+
+class HistoryRequest(BaseModel):
+    at: int = 0  # on the node's clock: the end of the history
+    gpu_uuids: list[str] = []
+
+
+class GpuMemoryHistory(BaseModel):
+    at: int = 0  # of the request
+    used_bytes: dict[str, list[tuple[int, int]]] = {}  # by GPU UUID: times on the node's clock, and the memory in use
 
 
 class Backlog:
@@ -34,21 +45,5 @@ class Backlog:
     def is_due(self, at: int) -> bool:
         return self._read_at + _RETRY_SECONDS <= at < self._until
 
-    def read(self, node: Node, readings: list[MemoryReading], at: int) -> dict[str, list[tuple[int, int]]]:
-        """Return each reading's earlier times and bytes, by key. History has only the memory in use on a whole GPU."""
-        self._read_at, end = at, node.to_server_time(at)
-        columns = {reading: f"{reading.gpu_uuid} memory_used_bytes" for reading in readings}
-        reader = SeriesReader(node.series, end - _MAX_HISTORY, end, node.interval, only=set(columns.values()))
-        found = {}
-        for reading, column in columns.items():
-            line = reader.line(column, metric="", subject="", scale=MIB)
-            found[reading.key] = [
-                (_node_time(ms, end, at), round(used) - (reading.overhead_bytes or 0))
-                for ms, used in zip(line.times_ms, line.values, strict=True)
-                if used is not None
-            ]
-        return found
-
-
-def _node_time(server_ms: int, end: datetime, node_end: int) -> int:
-    return round(node_end - end.timestamp() + server_ms / 1000)
+    def note_read(self, at: int) -> None:
+        self._read_at = at

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from fleet.models import Node
-from gpulse.alerts.rules.memory_growth.backlog import Backlog
-from gpulse.alerts.rules.memory_growth.readings import MemoryReading, memory_readings
+from gpulse.alerts.rules.memory_growth.backlog import Backlog, GpuMemoryHistory, HistoryRequest
+from gpulse.alerts.rules.memory_growth.readings import MemoryReading, memory_readings, ray_workers
 from gpulse.alerts.rules.memory_growth.trend import MemoryTrend
 from gpulse.common.sizes import MIB
 from gpulse.protocol import report as schema
@@ -46,7 +46,10 @@ class NodeWatch:
         self.state = SavedTrends()
         self.readings: dict[str, MemoryReading] = {}  # of the last sample, for each trend that it had one of
         self.must_save = self.is_climbing = False
-        self.unfilled: list[MemoryReading] = []  # of the last sample: those whose history is due to be read
+        self.request: HistoryRequest | None = None  # for the history of `_unfilled`
+        # The readings of the last sample whose history is due to be read, each with the end of its engine's warm-up.
+        self._unfilled: dict[MemoryReading, int] = {}
+        self._workers: dict[str, frozenset[int]] = {}  # by engine id: the pids of its workers under Ray
         self._backlog = Backlog()
         self._baselines: dict[str, _Baseline] = {}
         self._loading_at: dict[str, int] = {}  # by engine id: the last sample that found it loading
@@ -82,39 +85,50 @@ class NodeWatch:
         self._drop([key for key, ids in state.launches.items() if not ready.issuperset(ids)])
 
         self._backlog.note(node, report)
-        self.unfilled, is_new = [], self._backlog.predates_enrolment
+        self._unfilled, is_new = {}, self._backlog.predates_enrolment
         may_refill = self._backlog.is_due(at)
         with_gpus = self._must_read_gpus(report, ready) or (may_refill and (is_new or bool(state.trends)))
         earlier = self._baselines
         self._baselines = {} if with_gpus else earlier
-        for reading in memory_readings(node, report, with_gpus=with_gpus):
+        self._note_workers(report, ready)
+        for reading in memory_readings(node, report, self._workers, with_gpus=with_gpus):
             ids = [reading.engine_id] if reading.engine_id else list(engines)
             if not ready.issuperset(ids):
                 continue
             has_trend = reading.key in state.trends or self._begin_trend(reading, earlier, [engines[id] for id in ids])
             if may_refill and reading.overhead_bytes is not None and (has_trend or is_new):
-                self.unfilled.append(reading)
+                self._unfilled[reading] = self._warm_at([engines[id] for id in ids])
             if not has_trend:
                 continue
             self.readings[reading.key] = reading
             if at != self._previous_at:
                 self._extend_trend(reading, horizon_of(reading))
+        uuids = [reading.gpu_uuid or "" for reading in self._unfilled]
+        self.request = (self.request or HistoryRequest(at=at, gpu_uuids=uuids)) if uuids else None
         self.must_save |= bool(state.trends) and at - self._saved_at >= _SAVE_EVERY_SECONDS
         self.is_climbing = self.state.has_climb
 
-    def refill(self, node: Node, report: schema.Report, horizon_of: Callable[[MemoryReading], float]) -> None:
-        """Fill the trends of `unfilled` from the node's history, which takes queries."""
-        state, engines = self.state, {engine.id: engine for engine in report.engines}
-        history = self._backlog.read(node, self.unfilled, state.at)
-        for reading in self.unfilled:
-            engine = engines[reading.engine_id or ""]
-            warm_at = self._warm_at([engine])
-            earlier = [(at, held) for at, held in history[reading.key] if warm_at <= at < state.at]
+    def refill(self, history: GpuMemoryHistory, horizon_of: Callable[[MemoryReading], float]) -> None:
+        """Fill the trends from the response to `request`. History has only the memory in use on a whole GPU."""
+        state = self.state
+        for reading, warm_at in self._unfilled.items():
+            points, overhead = history.used_bytes.get(reading.gpu_uuid or "", []), reading.overhead_bytes or 0
+            earlier = [(at, used - overhead) for at, used in points if warm_at <= at < state.at]
             if earlier and reading.held_bytes - min(held for _, held in earlier) >= _notable_bytes(reading):
                 state.trends.setdefault(reading.key, MemoryTrend(warm_at=warm_at)).refill(earlier)
-                state.launches[reading.key], self.readings[reading.key] = [engine.id], reading
+                state.launches[reading.key], self.readings[reading.key] = [reading.engine_id or ""], reading
                 self._extend_trend(reading, horizon_of(reading))
-        self.is_climbing = state.has_climb
+        self._backlog.note_read(history.at)
+        self.request, self._unfilled, self.is_climbing = None, {}, state.has_climb
+
+    def _note_workers(self, report: schema.Report, ready: set[str]) -> None:
+        """Keep the Ray workers that each engine had when its warm-up ended. A later one is another engine's."""
+        known = (engine for engine in report.engines if engine.id in ready and engine.id in self._workers)
+        warm = (engine.id for engine in known if self._warm_at([engine]) <= self.state.at)
+        self._workers = {engine_id: self._workers[engine_id] for engine_id in warm}
+        if ready - self._workers.keys():
+            found = ray_workers(report)
+            self._workers = {engine_id: found.get(engine_id, frozenset()) for engine_id in ready} | self._workers
 
     def _warm_at(self, engines: list[schema.Engine]) -> int:
         return _WARM_UP_SECONDS + int(max(self._loading_at.get(engine.id, engine.started_at) for engine in engines))

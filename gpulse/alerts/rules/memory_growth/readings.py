@@ -1,12 +1,15 @@
 """Reads from a node's report how much memory each engine holds, and how much is free under its nearest limit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
 from fleet.memory_pools import MemoryPool, pools_of
 from fleet.models import Node
 from gpulse.protocol import report as schema
+
+_RAY_WORKER_TITLE = "ray::RayWorker"  # vLLM's RayWorkerWrapper and RayWorkerProc
 
 
 class Limit(StrEnum):
@@ -28,9 +31,25 @@ class MemoryReading(NamedTuple):
     overhead_bytes: int | None = None  # the rest of the memory in use, if the engine has a whole GPU to itself
 
 
-def memory_readings(node: Node, report: schema.Report, *, with_gpus: bool) -> Iterator[MemoryReading]:
+def ray_workers(report: schema.Report) -> dict[str, frozenset[int]]:
+    """Return the pids of the GPU workers that the raylet runs for an engine, outside its process tree, by engine id.
+
+    Nothing in a report says whose they are. They are attributed only if a single vLLM engine on the node holds no GPU.
+    """
+    processes = [process for gpu in report.gpus for process in gpu.processes or ()]
+    holders = {process.engine_id for process in processes}
+    candidates = [engine.id for engine in report.engines if engine.kind == "vllm" and engine.id not in holders]
+    pids = (p.pid for p in processes if p.engine_id is None and (p.name or "").startswith(_RAY_WORKER_TITLE))
+    return {candidates[0]: frozenset(pids)} if len(candidates) == 1 else {}
+
+
+def memory_readings(
+    node: Node, report: schema.Report, workers: Mapping[str, frozenset[int]], *, with_gpus: bool
+) -> Iterator[MemoryReading]:
     """Yield the readings of the node's engines. Without `with_gpus`, yield only those of host memory."""
     pools = [pool for gpu in node.known_gpus for pool in pools_of(gpu)] if with_gpus else []
+    if owners := {pid: engine_id for engine_id, pids in workers.items() for pid in pids}:
+        pools = [_with_owners(pool, owners) for pool in pools]
     measured = {memory.engine_id: memory for memory in report.engine_memory or ()}
     unified: dict[str, int] = {}
     for pool in pools:
@@ -56,6 +75,11 @@ def memory_readings(node: Node, report: schema.Report, *, with_gpus: bool) -> It
     if report.engines and not measured:
         key = " ".join(["node", *sorted(engine.id for engine in report.engines)])
         yield MemoryReading(key, None, total - available - sum(unified.values()), available, limit, total)
+
+
+def _with_owners(pool: MemoryPool, owners: Mapping[int, str]) -> MemoryPool:
+    processes = [replace(p, engine_id=p.engine_id or owners.get(p.pid)) for p in pool.processes or ()]
+    return replace(pool, processes=processes) if processes else pool
 
 
 def _gpu_reading(pool: MemoryPool, engine_id: str, held_bytes: int, used_bytes: int) -> MemoryReading:

@@ -11,12 +11,11 @@ from gpulse.alerts.rule_kinds import MEMORY_GROWTH
 from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import report_of
+from gpulse.alerts.rules.memory_growth.backlog import REQUEST_PREFIX, RESPONSES, GpuMemoryHistory, HistoryRequest
 from gpulse.alerts.rules.memory_growth.finding import climb_finding
 from gpulse.alerts.rules.memory_growth.node_watch import NodeWatch, SavedTrends
 from gpulse.alerts.rules.memory_growth.readings import MemoryReading
 from gpulse.alerts.rules.memory_growth.trend import SAMPLE_SECONDS
-
-_MAX_HISTORY_READS = 2  # in a pass
 
 
 class _Watches:
@@ -38,7 +37,7 @@ class MemoryGrowth:
         watches, now = context.rule_state.cache(_Watches), int(context.now.timestamp())
         for node_id in watches.by_node.keys() - context.snapshot.nodes_by_id.keys():
             del watches.by_node[node_id], watches.sampled_minutes[node_id]
-        climbing, reads_left = [], _MAX_HISTORY_READS
+        climbing = []
         for node_id, node in context.snapshot.nodes_by_id.items():
             watch = watches.by_node[node_id]
             minute = (now + node_id) // SAMPLE_SECONDS  # the id spreads the nodes over the passes of a minute
@@ -46,7 +45,9 @@ class MemoryGrowth:
                 watches.sampled_minutes[node_id] = minute
                 if sampled != minute - 1:  # another process may have been evaluating
                     watch.restore(context.rule_state.peek(self.name, f"node:{node_id}", SavedTrends))
-                reads_left -= self._sample(node, watch, context, may_read_history=reads_left > 0)
+                self._sample(node, watch, context)
+            if watch.request:
+                self._refill(node, watch, watch.request, context)
             if watch.state.trends:
                 self._keep(node, watch, context)
             if watch.is_climbing:
@@ -56,8 +57,7 @@ class MemoryGrowth:
             verdicts |= _verdicts(node, watches.by_node[node.id], context)
         return verdicts
 
-    def _sample(self, node: Node, watch: NodeWatch, context: RuleContext, *, may_read_history: bool) -> bool:
-        """Sample the node, and return whether its history was read."""
+    def _sample(self, node: Node, watch: NodeWatch, context: RuleContext) -> None:
         if (report := report_of(node, context)) and (report.engines or watch.state.trends):
             replicas = context.snapshot.replicas_by_engine()
             loading = [
@@ -67,12 +67,17 @@ class MemoryGrowth:
                 or engine.details.kind == "ollama"  # it loads models on demand, and unloads others to make room
                 or ((replica := replicas.get(engine.id)) and replica.row.state == State.STARTING)
             ]
-            horizon_of = partial(self._horizon_seconds, node, context)
-            watch.sample(node, report, loading, horizon_of)
-            if watch.unfilled and may_read_history:
-                watch.refill(node, report, horizon_of)
-                return True
-        return False
+            watch.sample(node, report, loading, partial(self._horizon_seconds, node, context))
+
+    def _refill(self, node: Node, watch: NodeWatch, request: HistoryRequest, context: RuleContext) -> None:
+        """Use the job's response if it has come. Until then, keep the request stored."""
+        subject = f"{REQUEST_PREFIX}{node.id}"
+        history = context.rule_state.peek(RESPONSES, subject, GpuMemoryHistory)
+        if history.at == request.at:
+            watch.refill(history, partial(self._horizon_seconds, node, context))
+        else:
+            stored = context.rule_state.recall(self.name, subject, HistoryRequest)
+            stored.at, stored.gpu_uuids = request.at, request.gpu_uuids
 
     def _keep(self, node: Node, watch: NodeWatch, context: RuleContext) -> None:
         """Save the node's trends if they have changed notably. Otherwise ask for them, so that they are not deleted."""
