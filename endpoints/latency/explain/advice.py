@@ -1,7 +1,11 @@
 """The changes of settings that make a replica faster or let it run more requests, in the engine's own names."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from endpoints.latency.explain.inputs import Comparison
 from endpoints.latency.explain.signals import CONCURRENCY_FLAG
+from endpoints.snapshot import ReplicaView
 from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.engine_flags import ENGINE_FLAG_NAMES
 
@@ -33,6 +37,19 @@ def knows_flags(comparison: Comparison) -> bool:
     return comparison.engine in (None, "vllm", *ENGINE_FLAG_NAMES)
 
 
+def common_version(replicas: Iterable[ReplicaView]) -> str | None:
+    """Return the engine version of the replicas, or None if it is unknown or they differ."""
+    versions = {version for replica in replicas if (version := _version(replica))}
+    return versions.pop() if len(versions) == 1 else None
+
+
+def _version(replica: ReplicaView) -> str | None:
+    """Return the engine's version, from the server itself, or else from its agent or its platform."""
+    sources = (replica.observation.identity, *(engine.details for engine in replica.engines), replica.instance)
+    return next((source.version for source in sources if source and source.version), None)
+
+
 def spell(advice: Advice, comparison: Comparison) -> str:
-    """Return the advice's text with its settings, as this engine and its platform spell them."""
+    """Return the advice's text with its settings, as this release of the engine and its platform spell them."""
+    advice = replace(advice, version=comparison.version)
     return advice.fix(comparison.config_format, comparison.engine) if knows_flags(comparison) else advice.text

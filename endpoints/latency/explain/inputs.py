@@ -49,3 +49,4 @@ class Comparison:
     restarts: Sequence[str] = ()  # restarts in that time
     config_format: ConfigFormat = ConfigFormat.FLAGS
     is_probed: bool = False  # the latencies are those of generation probes, as the engine publishes none
+    version: str | None = None  # of the engine that the replicas run now, which decides how advice spells settings

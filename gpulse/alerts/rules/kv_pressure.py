@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+from endpoints.latency.explain.advice import common_version, spell
+from endpoints.latency.explain.inputs import Comparison
 from endpoints.latency.recent import recent_minutes
 from endpoints.snapshot import EndpointView
 from gpulse.alerts.models import Severity
@@ -15,11 +17,13 @@ from gpulse.alerts.rules.service_level import (
     serving_prefill_replicas,
     serving_replicas,
 )
+from gpulse.diagnosis.changes import Advice, ConfigFormat
 
 _MAX_NAMED = 10
-_FIX = (
-    "Add replicas, or admit fewer requests at once with a lower --max-num-seqs. For a larger cache, use"
-    " --kv-cache-dtype fp8 or more GPUs a replica; its memory breakdown shows whether the GPU has room to spare."
+_ADVICE = Advice(
+    "Add replicas, admit fewer requests at once, or enlarge the KV cache with an fp8 type or more GPUs a replica. Its"
+    " memory breakdown shows whether the GPU has room to spare.",
+    other_settings=("max-num-seqs", "kv-cache-dtype"),
 )
 
 
@@ -66,8 +70,13 @@ class KvPressure:
             severity=Severity.WARNING,
             summary=f"{name} is short of KV cache, and keeps preempting requests",
             evidence=evidence[:_MAX_NAMED],
-            fix=_FIX,
+            fix=_fix(endpoint),
             figures={"preemptions_per_minute": round(sum(rates))},
             endpoint=name,
             slowdown=Slowdown(),
         )
+
+
+def _fix(endpoint: EndpointView) -> str:
+    config_format, version = endpoint.config_format or ConfigFormat.FLAGS, common_version(endpoint.servers)
+    return spell(_ADVICE, Comparison((), endpoint.engine, config_format=config_format, version=version))

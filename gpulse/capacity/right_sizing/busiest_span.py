@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from django.conf import settings
 
+from endpoints.latency.explain.advice import common_version
 from endpoints.latency.explain.inputs import Comparison, ReplicaHistory
 from endpoints.latency.history import TrafficHistory, serving_replicas
 from endpoints.latency.model.samples import STEP, WARM_UP
@@ -119,7 +120,8 @@ def _traffic(view: EndpointView, ids: Sequence[int], start: datetime, end: datet
             if any(served.distributions or served.counters.get("completed") for served in steps):
                 replicas.append(ReplicaHistory(str(pk), (), steps, launches.get(pk) or any_launch))
         if replicas:
-            return Comparison(replicas, view.engine, config_format=view.config_format or ConfigFormat.FLAGS)
+            config_format, version = view.config_format or ConfigFormat.FLAGS, common_version(view.servers)
+            return Comparison(replicas, view.engine, config_format=config_format, version=version)
     raise NoLoadLimit("No latency is stored for its busiest half hour.")
 
 
