@@ -167,8 +167,9 @@ echo \$\$ >"\$home/pid"
 exec >>"\$home/agent.log" 2>&1
 cd $(quoted "$PWD") || cd /
 END
-    for name in GPULSE_TOKEN GPULSE_AGENT_BROKER_URL HOME PATH XDG_STATE_HOME LD_LIBRARY_PATH DOCKER_HOST SLURM_CONF \
-        DOCKER_TLS_VERIFY SSL_CERT_FILE SSL_CERT_DIR http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY; do
+    for name in GPULSE_TOKEN GPULSE_AGENT_BROKER_URL GPULSE_NCCL_RAS HOME PATH XDG_STATE_HOME LD_LIBRARY_PATH \
+        DOCKER_HOST DOCKER_TLS_VERIFY SLURM_CONF SSL_CERT_FILE SSL_CERT_DIR \
+        http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY; do
         eval "value=\${$name:-}"
         if [ -n "$value" ]; then printf 'export %s=%s\n' "$name" "$(quoted "$value")"; fi
     done

@@ -147,6 +147,7 @@ def machine(as_role, tmp_path, cleanup):
 
 def test_as_root_the_agent_comes_back_after_a_reboot_with_its_flags_and_shows_no_token(machine):
     machine.set_up(0, "has-system-manager")
+    machine.env["GPULSE_NCCL_RAS"] = "0"  # off, so that the agent connects to no engine's NCCL port
     label = """it's "$HOME" `at` 100% \\ x"""
     result = machine.install("--token", TOKEN, "--label", f"note={label}", "--log-file", "logs/*.log", token=None)
     assert "Enrolled as" in result.stdout and "starts at boot" in result.stdout, result.stderr
@@ -154,6 +155,7 @@ def test_as_root_the_agent_comes_back_after_a_reboot_with_its_flags_and_shows_no
     assert report.labels == {"note": label} and len(report.gpus) == 1
     [setup] = machine.root.rglob("setup.json")
     assert json.loads(setup.read_text())["log_globs"] == [str(machine.root / "logs/*.log")]
+    assert "export GPULSE_NCCL_RAS='0'" in (machine.installed / "start").read_text()
     unit = machine.verified_unit()
     assert unit.parent == machine.system_units and "WantedBy=multi-user.target" in unit.read_text()
     assert TOKEN not in unit.read_text() + " ".join(machine.agents()[0].cmdline())
