@@ -169,7 +169,7 @@ def agent(
     ] = False,
     labels: Annotated[
         list[str] | None,
-        Option("--label", metavar="NAME=VALUE", help="Matched by routes, silences and rules. Repeatable."),
+        Option("--label", metavar="NAME=VALUE", help="Matched by receivers, silences and rules. Repeatable."),
     ] = None,
     ephemeral: Annotated[bool, Option("--ephemeral", help="The node can vanish, like a spot instance.")] = False,
     once: Annotated[bool, Option("--once", help="Print one report as JSON; needs no server.")] = False,

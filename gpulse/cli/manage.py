@@ -29,4 +29,4 @@ def forget_secrets() -> None:
         forget_receivers()
         adopt_secret_key()
         record_command("forget-secrets", "dropped every node's key, every endpoint's secrets and every receiver")
-    print("Done. Restart each agent with a token, and apply fleet.yaml again for the API keys and receivers.")
+    print("Done. Apply fleet.yaml again for the API keys and receivers. Agents enrol again; a 0.1.0 one needs a token.")
