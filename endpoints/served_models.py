@@ -6,6 +6,7 @@ A LoRA adapter, another name of the same model, and either side of a rollout are
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from endpoints.models import Endpoint, Replica
 from endpoints.snapshot import EndpointView, ReplicaView
 from gpulse.clients.platforms.base import SelectedWorkload
 from gpulse.clients.serving_roles import ServingRole
@@ -56,7 +57,29 @@ def unidentified_replicas(endpoint: EndpointView) -> set[int]:
     return engines.difference(*(group.replica_ids for group in groups))
 
 
-def _base_model(replica: ReplicaView) -> str | None:
+def mark_lost_models(row: Endpoint, workloads: list[SelectedWorkload]) -> None:
+    """Note on each workload that is gone what it served, and whether that is lost, since its replicas will expire."""
+    if not (gone := [workload for workload in workloads if workload.gone_at]):
+        return
+    keys = [key for workload in workloads for key in workload.instances]
+    by_key = {replica.key: replica for replica in Replica.objects.filter(endpoint=row.pk, key__in=keys)}
+    offered = {workload.model for workload in workloads if not workload.gone_at and not _is_path(workload.model)}
+    for key in (key for workload in workloads if not workload.gone_at for key in workload.instances):
+        if key in by_key and (identity := by_key[key].observation.identity):
+            offered |= {identity.base_model, *identity.models}
+    for workload in gone:
+        replicas = [by_key[key] for key in workload.instances if key in by_key]
+        workload.served = workload.served or sorted(set(filter(None, map(_base_model, replicas))))
+        names = set(filter(None, [*workload.served, workload.model]))
+        is_router = any(replica.role == ServingRole.ROUTER for replica in replicas)
+        workload.is_lost = bool(names) and not (names & offered or is_router or _is_replaced(workload, workloads))
+
+
+def _is_path(model: str | None) -> bool:
+    return model is not None and model.startswith("/")
+
+
+def _base_model(replica: ReplicaView | Replica) -> str | None:
     return replica.observation.identity.base_model if replica.observation.identity else None
 
 
@@ -91,21 +114,25 @@ def _of_workloads(endpoint: EndpointView) -> list[ModelGroup]:
     bases, groups = set(map(_base_model, by_key.values())), []
     for workload in workloads:
         replicas = [by_key[key] for key in workload.instances if key in by_key]
-        is_replaced = workload.gone_at and _has_successor(workload, workloads, workload.gone_at)
-        if is_replaced or any(replica.role == ServingRole.ROUTER for replica in replicas):
+        if _is_replaced(workload, workloads) or any(replica.role == ServingRole.ROUTER for replica in replicas):
             continue
-        served = sorted(filter(None, map(_base_model, replicas)))
+        served = sorted(filter(None, map(_base_model, replicas))) or workload.served
         if name := next(iter(served), workload.model):
             # A path in the launch settings may hold any model, so it matches others only while no engine has answered.
-            declared = [workload.model] if workload.model and not (served and workload.model.startswith("/")) else []
+            declared = [workload.model] if workload.model and not (served and _is_path(workload.model)) else []
             ids = set() if workload.gone_at else {replica.row.pk for replica in replicas}
             groups.append(ModelGroup(name, _with_aliases({*served, *declared}, replicas, bases), ids, [workload]))
     return groups
 
 
+def _is_replaced(workload: SelectedWorkload, workloads: list[SelectedWorkload]) -> bool:
+    return workload.gone_at is not None and _has_successor(workload, workloads, workload.gone_at)
+
+
 def _has_successor(workload: SelectedWorkload, workloads: list[SelectedWorkload], at: datetime) -> bool:
     return any(
-        other.created_at - workload.created_at > _DEPLOYED_TOGETHER and at - other.created_at < _MAX_ROLLOUT_PAUSE
+        other.created_at - workload.created_at > _DEPLOYED_TOGETHER
+        and -_DEPLOYED_TOGETHER < at - other.created_at < _MAX_ROLLOUT_PAUSE
         for other in workloads
         if not other.gone_at
     )

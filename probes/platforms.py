@@ -8,6 +8,7 @@ from typing import Any
 from django.db import transaction
 
 from endpoints import history
+from endpoints.losses import add_loss_evidence
 from endpoints.models import Endpoint
 from endpoints.replicas import sync_replicas
 from endpoints.snapshot_loader import ENDPOINTS
@@ -83,6 +84,7 @@ def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, a
             at + timedelta(seconds=result.retry_after_seconds or 0) + _EARLY * bool(result.retry_after_seconds),
         )
     else:
+        add_loss_evidence(row, result, job.timing, at)
         row.platform.add_snapshot(result, at, job.timing.interval)
         sync_replicas(row, at)
         store.add(history.queue_samples(row, at))

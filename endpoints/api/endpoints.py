@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from endpoints.discovery import retirement
 from endpoints.discovery.unwatched import Discovery, discoveries
 from endpoints.latency.summary import endpoint_latency, replica_latency
+from endpoints.losses import accept_loss
 from endpoints.models import Endpoint, State
 from endpoints.observations.observation import ProbeResult
 from endpoints.serverless.view import ServerlessView
@@ -297,6 +298,14 @@ def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
     """Remove an endpoint with its history. A discovered one retires instead, and its rule then leaves it alone."""
     require(request, Role.OPERATOR)
     retirement.remove_endpoint(get_object_or_404(Endpoint.with_retired, name=name))
+    return Status(204, None)
+
+
+@router.post("/accept-loss/{path:name}", response={204: None})
+def accept_endpoint_loss(request: HttpRequest, name: str) -> Status[None]:
+    """Stop expecting an endpoint's workload, model or prefill role whose pods are gone."""
+    require(request, Role.OPERATOR)
+    accept_loss(get_object_or_404(Endpoint, name=name))
     return Status(204, None)
 
 

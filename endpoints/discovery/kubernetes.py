@@ -12,6 +12,7 @@ from endpoints.discovery.findings import Findings
 from endpoints.discovery.sync import Listing, Target, read_every_endpoint, sync_endpoints
 from endpoints.models import DiscoveryRule, Endpoint
 from endpoints.spec import Objectives
+from endpoints.state.disappearance import doubtful_disappearance
 from gpulse.clients.platforms.base import InstancePhase, PlatformError
 from gpulse.clients.platforms.kubernetes.discovery import Workload
 from gpulse.clients.platforms.kubernetes.selectors import matches
@@ -44,7 +45,7 @@ def store_workloads(rule: DiscoveryRule, workloads: list[Workload], now: datetim
     seen = {target.row.pk for target in listing.targets if target.row}
     for row in rows.values():
         if row.discovery_rule_id == rule.pk and not row.retired_at and row.pk not in seen:
-            _add_unlisted(listing, rule, row, is_list_empty=not workloads)
+            _add_unlisted(listing, rule, row, now, is_list_empty=not workloads)
     return sync_endpoints(rule, listing, rows, now)
 
 
@@ -82,7 +83,7 @@ def _objectives(workload: Workload) -> tuple[dict[str, str], list[str]]:
     return valid, problems
 
 
-def _add_unlisted(listing: Listing, rule: DiscoveryRule, row: Endpoint, *, is_list_empty: bool) -> None:
+def _add_unlisted(listing: Listing, rule: DiscoveryRule, row: Endpoint, now: datetime, *, is_list_empty: bool) -> None:
     """Decide about an endpoint whose workload has no pod in the list. Its own polls are the second witness."""
     source, cluster, snapshot = rule.spec.kubernetes, row.spec.kubernetes, row.platform.snapshot
     assert source and cluster
@@ -95,8 +96,12 @@ def _add_unlisted(listing: Listing, rule: DiscoveryRule, row: Endpoint, *, is_li
     is_deselected = is_running and bool(source.selector)
     was_missing = row.pk in rule.findings.missing
     if was_missing and not row.platform.error:
-        if is_deleted or is_deselected:
-            listing.gone[row.pk] = "its workload was deleted" if is_deleted else "its pods no longer match the rule"
+        if is_deleted and not doubtful_disappearance(row, now):
+            is_guess = snapshot and snapshot.disappearance
+            listing.gone[row.pk] = "its pods are gone, and did not return" if is_guess else "its workload was deleted"
+            return
+        if is_deselected:
+            listing.gone[row.pk] = "its pods no longer match the rule"
             return
         if is_running and is_list_empty:
             raise PlatformError(f"Kubernetes lists no workload, although {row.name} has pods: check the rule's rights")

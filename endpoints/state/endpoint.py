@@ -10,6 +10,13 @@ from endpoints.models import State
 from endpoints.served_models import model_groups
 from endpoints.serverless.state import queue_status
 from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.disappearance import (
+    ACCEPT_HINT,
+    doubtful_disappearance,
+    how_to_settle,
+    vanished_status,
+    without_prefill_status,
+)
 from endpoints.state.impact import with_impact_start
 from endpoints.state.platform_replica import instance_status, last_known_status
 from endpoints.state.replica import UNVERIFIED, has_been_healthy, is_verified, replica_status
@@ -50,10 +57,12 @@ class EndpointStatuses(NamedTuple):
 
 def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
     """Return the status of the endpoint and of each of its replicas. Nothing is stored."""
+    platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
+    if not platform and (gone := doubtful_disappearance(endpoint.row, now)):
+        return EndpointStatuses(vanished_status(gone), [], None)
     if reason := why_departed(endpoint):
         leaving = Status(State.UNKNOWN, f"{reason}, so it will retire unless it comes back")
         return EndpointStatuses(leaving, [(replica, leaving) for replica in endpoint.replicas], None)
-    platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
     gateway = _gateway_status(endpoint, now)
     replicas = [
         (replica, with_impact_start(_replica_status(replica, platform, now), replica.row, now, on_platform=on_platform))
@@ -213,9 +222,14 @@ def _without_role(endpoint: EndpointView, role: str) -> Status:
     if (status := _without_replicas(endpoint)).state == State.SCALED_TO_ZERO:
         return status
     fix = f"See why no {role} pod is made: a quota, a workload that was removed or scaled to zero, or changed labels."
+    snapshot, evidence = endpoint.row.platform.snapshot, []
     if role == ServingRole.PREFILL:
-        fix += " If it is no longer meant to be split, roll out the other pods without their decode role."
-    problem = PlatformProblem(cause="role-lost", summary=f"it has no {role} pod left", fix=fix)
+        fix += f" {ACCEPT_HINT}"
+        if gone := snapshot and snapshot.prefill_disappearance:
+            if gone.seems_harmless:
+                return without_prefill_status(gone)
+            evidence = [f"Their workload was deleted, or cannot replace them. {how_to_settle(gone)}"]
+    problem = PlatformProblem(cause="role-lost", summary=f"it has no {role} pod left", fix=fix, evidence=evidence)
     return Status(State.DOWN, "no pod is left", problem.cause, trouble=problem)
 
 
@@ -229,7 +243,7 @@ def _with_each_model(endpoint: EndpointView, replicas: ReplicaStatuses, status: 
             problem = PlatformProblem(
                 cause="model-lost",
                 summary=f"no pod serves {group.name} any more",
-                fix="See why that model's pods are gone. Then give each model an endpoint with its own selector.",
+                fix=f"See why that model's pods are gone. {ACCEPT_HINT}",
             )
             return Status(State.DOWN, problem.summary, problem.cause, trouble=problem, since=group.gone_at)
         if (of_model := _of_replicas(endpoint, own, 1)).is_outage:

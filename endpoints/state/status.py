@@ -26,6 +26,7 @@ class UnknownCause(StrEnum):
     NO_ROUTE = "no-route"
     HEALTH_UNCLEAR = "health-unclear"
     METRICS_UNREADABLE = "metrics-unreadable"
+    PODS_VANISHED = "pods-vanished"
 
 
 @dataclass(frozen=True)

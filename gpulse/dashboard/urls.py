@@ -72,6 +72,7 @@ urlpatterns = [
     path("", include("gpulse.dashboard.views.capacity.urls")),
     path("add-endpoint", endpoints.edit_endpoint, name="add-endpoint"),
     path("edit-endpoint/<path:name>", endpoints.edit_endpoint, name="edit-endpoint"),
+    path("accept-loss/<path:name>", endpoints.accept_loss, name="accept-loss"),
     path("remove-endpoint/<path:name>", endpoints.remove_endpoint, name="remove-endpoint"),
     path("restore-endpoint/<path:name>", discovery.restore, name="restore-endpoint"),
     path("discovery", live_pages.show, {"live_page": discovery.RULES}, name="discovery"),

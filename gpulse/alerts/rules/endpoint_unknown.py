@@ -1,17 +1,20 @@
 """`endpoint-unknown`: gpulse can no longer tell an endpoint's state, or part of it, so an outage would go unseen."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView
+from endpoints.state.disappearance import is_urgent
 from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.recovery import endpoint_serving_since
 from endpoints.state.replica import has_been_healthy
 from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, Status, UnknownCause, earliest_since
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
-from gpulse.alerts.rules.lost_replicas import LostReplicas, endpoint_subject
+from gpulse.alerts.rules.lost_replicas import LostReplicas, endpoint_subject, finding_of
+from gpulse.clients.platforms.base import PlatformProblem
 
 _MAX_NAMED = 10
 _FIXES: dict[str, str] = {
@@ -42,7 +45,9 @@ class EndpointUnknown:
 
 
 def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) -> RuleVerdict:
-    state = statuses.endpoint.state
+    state, trouble = statuses.endpoint.state, statuses.endpoint.trouble
+    if trouble and trouble.cause == UnknownCause.PODS_VANISHED:
+        return replace(_vanished(endpoint, trouble), since=statuses.endpoint.since)
     gateway = [(endpoint.gateway, statuses.gateway)] if endpoint.gateway and statuses.gateway else []
     judged = [(server, own) for server, own in (*gateway, *statuses.replicas) if has_been_healthy(server.observation)]
     unknown = [(server, own) for server, own in judged if own.state == State.UNKNOWN and own.cause]
@@ -52,6 +57,13 @@ def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) 
         return NoFinding.CLEAR if endpoint_serving_since(endpoint, now) else NoFinding.CANNOT_TELL
     # A known outage has its own incident.
     return NoFinding.CANNOT_TELL if state in OUTAGE_STATES else _finding(endpoint, statuses.endpoint, platform, unknown)
+
+
+def _vanished(endpoint: EndpointView, trouble: PlatformProblem) -> AlertFinding:
+    snapshot = endpoint.row.platform.snapshot
+    if gone := snapshot and snapshot.disappearance:
+        return finding_of(endpoint, trouble, "may be down", Severity.CRITICAL if is_urgent(gone) else Severity.WARNING)
+    return finding_of(endpoint, trouble, "may be impaired", Severity.WARNING)
 
 
 def _finding(endpoint: EndpointView, status: Status, platform: Status | None, unknown: LostReplicas) -> AlertFinding:

@@ -120,6 +120,26 @@ class SelectedWorkload(BaseModel):
     model: Text | None = None  # as its launch settings name it
     created_at: datetime
     gone_at: datetime | None = None  # when it lost its last pod
+    # The server sets these two once it is gone.
+    served: list[Text] = []  # the base models that its engines last named
+    is_lost: bool = False  # no other workload serves its model, or has replaced it
+
+
+class Disappearance(BaseModel):
+    """Pods that had served are gone, and the platform does not show whether they were deleted or lost."""
+
+    at: datetime
+    owner_kind: Text
+    terminated_together: int = 0  # how many pods, if all the last ones were seen to be deleted at once
+    # The server sets these, from users' traffic.
+    was_in_use: bool | None = None
+    was_used_that_day: bool = False
+    has_served_since: bool = False
+
+    @property
+    def seems_harmless(self) -> bool:
+        """Return whether these prefill pods were deleted, or the other pods have been seen to serve without them."""
+        return self.terminated_together > 0 or self.has_served_since
 
 
 class Termination(BaseModel):
@@ -155,6 +175,8 @@ class PlatformSnapshot(BaseModel):
     instances: list[Instance] = []
     desired: int | None = None  # the desired number of replicas; 0 means scaled to zero
     is_deleted: bool = False  # its workload was removed on purpose, as far as the platform shows
+    disappearance: Disappearance | None = None  # set with `is_deleted`, if that is only a guess
+    prefill_disappearance: Disappearance | None = None  # only if the other pods could serve alone
     parts: list[EndpointPart] = []
     workloads: list[SelectedWorkload] = []  # only if the selector matches several
     scales_to_zero: bool = False  # the endpoint scales to zero when idle, which generation probes would prevent

@@ -6,6 +6,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
+from endpoints import losses
 from endpoints.discovery import retirement
 from endpoints.models import Endpoint
 from endpoints.service import SaveResult, create_endpoint, update_endpoint, watch_discovery
@@ -64,6 +65,18 @@ def remove_endpoint(request: HttpRequest, name: str) -> HttpResponse:
     else:
         messages.success(request, f"{name} is {'deleted' if endpoint.retired_at else 'no longer watched'}.")
     return redirect("discovery" if endpoint.discovery_key else "overview")
+
+
+@require_POST
+@role_required(Role.OPERATOR)
+def accept_loss(request: HttpRequest, name: str) -> HttpResponse:
+    try:
+        losses.accept_loss(get_object_or_404(Endpoint, name=name))
+    except InputError as error:
+        messages.error(request, f"Nothing changed: {error}.")
+    else:
+        messages.success(request, "The loss is accepted. If the pods return, they are watched again.")
+    return redirect("endpoint", name)
 
 
 @require_POST

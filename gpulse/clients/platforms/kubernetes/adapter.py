@@ -9,7 +9,12 @@ from gpulse.clients.platforms.kubernetes.access import ClusterAccess
 from gpulse.clients.platforms.kubernetes.api import TITLE, KubernetesApi
 from gpulse.clients.platforms.kubernetes.cluster import cluster_of
 from gpulse.clients.platforms.kubernetes.connections import shared_client
-from gpulse.clients.platforms.kubernetes.discovery.deletion import is_deleted, remember_pods
+from gpulse.clients.platforms.kubernetes.discovery.deletion import (
+    disappearance_of,
+    is_deleted,
+    is_deletion_in_doubt,
+    remember_pods,
+)
 from gpulse.clients.platforms.kubernetes.discovery.membership import has_pod
 from gpulse.clients.platforms.kubernetes.engines import engine_pods, is_model_endpoint
 from gpulse.clients.platforms.kubernetes.exits import last_exits
@@ -46,13 +51,16 @@ class Kubernetes:
         snapshot = PlatformSnapshot(form=_config_format(groups, poll.earlier))
         await _add_replicas(snapshot, api, groups, state, poll)
         await add_deleted_nodes(snapshot, api, state, poll.now)
-        await add_roles(snapshot, api, groups, state, poll.settings)
+        await add_roles(snapshot, api, groups, state, poll)
         add_workloads(snapshot, groups, poll.earlier, poll.now)
         remember_pods(state, pods := [member.pod for group in groups for member in group.pods])
         if all(instance.phase is InstancePhase.DRAINING for instance in snapshot.instances):
             owners = await find_owners(api, poll.settings)
             _add_desired(snapshot, api, groups, owners, poll)
             snapshot.is_deleted = is_deleted(state, pods, owners, are_owners_refused(api), poll.now)
+            if snapshot.is_deleted and is_deletion_in_doubt(state, pods, owners):
+                earlier = poll.earlier.disappearance if poll.earlier else None
+                snapshot.disappearance = disappearance_of(state.last_pods, earlier, poll.now)
         elif _may_lack_replicas(snapshot, state, poll):
             snapshot.desired = await _desired_beside(api, groups, poll)
         state.pauses = api.pauses

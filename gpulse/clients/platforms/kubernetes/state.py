@@ -53,22 +53,35 @@ class KnownHost(BaseModel):
     is_deleted: bool = False
 
 
+class LastPods(BaseModel):
+    """What the last pods of a workload or a role showed about how they would end."""
+
+    owner_kind: str = ""
+    disrupted: list[str] = []  # the identities of those that were evicted or preempted, or lost their node
+    terminated_together: int = 0  # their number, if all were deleted at once
+    is_autoscaled: bool = False  # their stack scales to zero when idle
+    has_served: bool = False  # they or their predecessors were ready
+
+
 class SplitHistory(BaseModel):
     """What a disaggregated deployment looked like when it last had both roles."""
 
     is_decode_declared: bool = False  # False if its decode pods name no role
     decode_revisions: list[str] = []
     is_prefill_listable: bool = False  # a list of Deployments and StatefulSets would show its prefill workload
+    prefill_owners: list[str] = []  # the names of those Deployments and StatefulSets
 
 
 class KubernetesState(BaseModel):
     split: SplitHistory | None = None
+    last_prefill_pods: LastPods = LastPods()
     has_router: bool = False
     has_workers: bool = False  # behind that router
     hosts: dict[str, KnownHost] = {}
     tracks: dict[str, ReplicaHistory] = {}
     pauses: dict[str, ResourcePause] = {}  # by resource name
     # These describe the last pods that were listed.
+    last_pods: LastPods = LastPods()
     were_pods_disrupted: bool = False
     failed_pods: list[str] = []
     has_listed_owner: bool = False  # they belong to Deployments or StatefulSets

@@ -35,7 +35,7 @@ def _lasting_labels(pod: Pod) -> dict[str, str]:
 def add_workloads(
     snapshot: PlatformSnapshot, groups: list[PodGroup], earlier: PlatformSnapshot | None, now: datetime
 ) -> None:
-    """List the workloads, if there are several. One whose pods are gone stays listed for an hour."""
+    """List the workloads, if there are several. One whose pods are gone stays for an hour, or while it is lost."""
     staying = {instance.key for instance in snapshot.instances if instance.phase is not InstancePhase.DRAINING}
     members = defaultdict(list)
     for group in (group for group in groups if group.key in staying):
@@ -45,7 +45,8 @@ def add_workloads(
     gone = [
         workload.model_copy(update={"gone_at": workload.gone_at or now})
         for name, workload in known.items()
-        if name not in members and now - (workload.gone_at or now) < _RETENTION and not staying & {*workload.instances}
+        if name not in members and not staying & {*workload.instances}
+        if workload.is_lost or now - (workload.gone_at or now) < _RETENTION
     ]
     if len(workloads := [*current, *gone][:_MAX_WORKLOADS]) > 1:
         shared = set.intersection(*(set(workload.labels.items()) for workload in current)) if current[1:] else set()
