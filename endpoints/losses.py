@@ -16,6 +16,7 @@ from gpulse.common.errors import InputError
 
 _JUST_BEFORE = timedelta(minutes=15)
 _DAY = timedelta(days=1)
+_TOKENS_PER_REQUEST = 50  # for an engine that counts no requests; more than a probe takes
 _MAX_STRAY_REQUESTS = 2  # probes that could not be told from users' requests
 
 
@@ -34,7 +35,8 @@ def _had_requests(row: Endpoint, timing: Timing, start: datetime, end: datetime)
     traffic = TrafficHistory(ids, start, end, only=()).total()
     # The replicas count a probe through the gateway as a user's request.
     probes = traffic.seconds / timing.probe_interval.total_seconds() if row.spec.gateway_url else 0
-    return traffic.counters.get("completed", 0) > probes + _MAX_STRAY_REQUESTS
+    requests = traffic.counters.get("completed", traffic.counters.get("generation_tokens", 0) / _TOKENS_PER_REQUEST)
+    return requests > probes + _MAX_STRAY_REQUESTS
 
 
 def _has_taken_prompts(row: Endpoint, gone: Disappearance, timing: Timing, now: datetime) -> bool:

@@ -101,7 +101,9 @@ def refuse_server_files(
         )
     if not from_file and _kubeconfig(cluster) not in (None, _kubeconfig(earlier)):
         raise InputError(
-            "a kubeconfig is taken only from a fleet file, by `gpulse apply` on the server; give api_url, token and ca"
+            "a kubeconfig is taken only from a fleet file, by `gpulse apply` on the server. With --server the file is"
+            " not sent, since it may run programs: give api_url, token and ca_file (ca in the API) instead, or the"
+            " stored path and context, as `gpulse export` prints them"
         )
     if not from_file and _in_cluster_ca(cluster) not in (None, _in_cluster_ca(earlier)):
         raise InputError(

@@ -40,9 +40,7 @@ def vanished_status(gone: Disappearance) -> Status:
 
 
 def without_prefill_status(gone: Disappearance) -> Status:
-    summary = (
-        "its prefill pods are gone: either their workload was deleted or scaled to zero, or it cannot replace them"
-    )
+    summary = "its prefill pods are gone: their workload was deleted or scaled to zero, or it cannot replace them"
     evidence = [
         "The other pods have taken requests since." if gone.has_served_since else "The other pods can serve alone.",
         "Unless the prefill pods return, it counts as unsplit an hour after they went.",

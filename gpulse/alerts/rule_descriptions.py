@@ -2,6 +2,7 @@
 
 RULE_DESCRIPTIONS = {
     "agent-blind": "A node's agent can read no GPU, although the GPUs may be working.",
+    "apply-failed": "gpulse started without its fleet file, which could not be applied.",
     "crash-loop": "An engine keeps exiting and restarting.",
     "daily-spend": "A serverless endpoint's estimated spend today is over its limit.",
     "discovery-failing": "A discovery rule keeps failing, so it adds and retires no endpoint.",

@@ -1,6 +1,7 @@
 """`gpulse apply`: applies a fleet.yaml to the local database, or through a server's API."""
 
 import os
+import sys
 import traceback
 from pathlib import Path
 
@@ -15,16 +16,25 @@ _ERROR = 2
 _KEYS_DROPPED = "updated, and its keys dropped because it has a new URL or CA:"
 
 
-def run(path: Path, server: str | None, *, dry_run: bool, prune: bool, fail_on_drift: bool) -> int:
+def run(
+    path: Path, server: str | None, *, dry_run: bool, prune: bool, fail_on_drift: bool, alert_on_error: bool = False
+) -> int:
     """Apply the file, print its changes, and return the exit status."""
     if fail_on_drift and not dry_run:
         raise InputError("--fail-on-drift needs --dry-run")
+    if alert_on_error and (dry_run or server is not None):
+        raise InputError("--alert-on-error takes neither --dry-run nor --server")
     try:
         if server is None:
             from gpulse.server.startup import open_database
 
             open_database()
-            changes = apply_file(path, dry_run=dry_run, prune=prune)
+            try:
+                changes = apply_file(path, dry_run=dry_run, prune=prune)
+            except Exception as error:
+                if alert_on_error and _alert(error):
+                    return 0
+                raise
         else:
             changes = _apply_remote(path, server, dry_run=dry_run, prune=prune)
     except (InputError, ModuleNotFoundError):
@@ -40,6 +50,7 @@ def run(path: Path, server: str | None, *, dry_run: bool, prune: bool, fail_on_d
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[AppliedOut]:
     """Apply a fleet.yaml to the open database, and record that in the audit log."""
+    from gpulse.alerts.apply_failure import clear_apply_error
     from gpulse.core.audit import log
     from gpulse.fleetfile.apply import apply_fleet
     from gpulse.fleetfile.fleet_file import read_fleet_file
@@ -47,7 +58,28 @@ def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> lis
     with log.command(f"apply {path.name}", "dry run" if dry_run else "", only_if_changed=True) as entry:
         changes = [item.out() for item in apply_fleet(read_fleet_file(path, os.environ), dry_run=dry_run, prune=prune)]
         entry.detail = ", ".join(f"{_verb(change)} {change.what}" for change in changes if change.is_change)
+    if not dry_run:
+        clear_apply_error()
     return changes
+
+
+def _alert(error: Exception) -> bool:
+    """Store the error for `apply-failed`. Return False in a new install, which watches nothing and can tell nobody."""
+    from endpoints.models import DiscoveryRule, Endpoint
+    from fleet.models import Node
+    from gpulse.alerts.apply_failure import store_apply_error
+    from gpulse.alerts.models import Receiver
+
+    if not any(model.objects.exists() for model in (Receiver, DiscoveryRule, Endpoint, Node)):
+        return False
+    if isinstance(error, InputError):
+        reason = str(error)
+    else:  # its text may quote a secret
+        traceback.print_exception(error)
+        reason = f"an unexpected {type(error).__name__}, whose traceback is in the log of `gpulse apply`"
+    store_apply_error(reason)
+    print(f"Nothing was applied, and the server will open an incident: {reason}", file=sys.stderr)
+    return True
 
 
 def _apply_remote(path: Path, server: str, *, dry_run: bool, prune: bool) -> list[AppliedOut]:

@@ -115,11 +115,18 @@ def apply(
     fail_on_drift: Annotated[
         bool, Option("--fail-on-drift", help="With --dry-run, exit 1 if anything would change.")
     ] = False,
+    alert_on_error: Annotated[
+        bool, Option("--alert-on-error", help="If the file fails, open an incident and exit 0, so a server can start.")
+    ] = False,
 ) -> None:
     """Apply a fleet.yaml. If any part fails, nothing is changed."""
     from gpulse.cli import apply as command
 
-    raise typer.Exit(command.run(file, server, dry_run=dry_run, prune=prune, fail_on_drift=fail_on_drift))
+    raise typer.Exit(
+        command.run(
+            file, server, dry_run=dry_run, prune=prune, fail_on_drift=fail_on_drift, alert_on_error=alert_on_error
+        )
+    )
 
 
 @commands.command()

@@ -73,6 +73,7 @@ TABLE = """
 /edit-discovery-rule/<name>                 GET admin       POST admin
 /remove-discovery-rule/<name>               POST admin
 /remove-endpoint/<name>                     POST operator
+/accept-loss/<name>                         POST operator
 /watch-engine/<id>                          POST operator
 /add-node                                   GET admin       POST admin
 /add-exporter                               POST admin
@@ -133,6 +134,7 @@ TABLE = """
 /api/v1/discovery-rules/<name>              GET viewer      PUT admin       DELETE admin
 /api/v1/retired-endpoints                   GET viewer
 /api/v1/retired-endpoints/<name>/restore    POST operator
+/api/v1/accept-loss/<name>                  POST operator
 /api/v1/discoveries                         GET viewer
 /api/v1/discoveries/<id>/watch              POST operator
 /api/v1/backfills/<name>                    GET viewer      POST admin

@@ -64,6 +64,11 @@ def test_the_embedded_server_and_beat_never_run_twice(default, everything):
         assert (workload["spec"]["replicas"], workload["spec"]["strategy"]) == (1, {"type": "Recreate"})
 
 
+def test_only_the_embedded_server_starts_although_its_fleet_fails(default, everything):
+    embedded, web = (pod_of(found) for found in (default["Deployment/gpulse"], everything["Deployment/gpulse-web"]))
+    assert [parsed(pod["initContainers"][0]["args"])["alert_on_error"] for pod in (embedded, web)] == [True, False]
+
+
 def test_a_worker_is_not_restarted_for_a_failed_health_check(everything):
     (worker,) = pod_of(everything["Deployment/gpulse-worker"])["containers"]
     assert [key for key in worker if key.endswith("Probe")] == ["readinessProbe"]

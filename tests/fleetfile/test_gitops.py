@@ -114,6 +114,34 @@ def test_a_ca_file_is_read_beside_the_fleet_file(run, tmp_path):
     assert (status, spec.ca, spec.kubernetes.ca, spec.labels) == (0, pem, pem, {"ca_file": "x"})
 
 
+@pytest.mark.parametrize("run", ["http://gpulse"], indirect=True)
+def test_a_kubeconfig_is_not_sent_and_the_error_says_what_to_give(run):
+    with pytest.raises(
+        InputError, match=r"fleet.yaml, line 2: .* the file is not sent.*give api_url, token and ca_file"
+    ):
+        run("discover:\n- kubernetes: {kubeconfig: ~/.kube/config}")
+
+
+def test_a_server_can_start_without_a_file_that_fails_and_alerts_until_it_is_applied(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpulse.server.startup.open_database", lambda: None)
+
+    def run(text):
+        (path := tmp_path / "fleet.yaml").write_text(text)
+        return apply.run(path, None, dry_run=False, prune=False, fail_on_drift=False, alert_on_error=True)
+
+    with pytest.raises(InputError):  # a new install could tell nobody
+        run("typo: 1")
+    rig.node("gpu-1").send()
+    assert run("nodes: [{name: gpu-1, dcgm: 'localhost:1'}]") == 0
+    rig.run(10, 10)
+    [incident] = rig.open()
+    assert (incident.rule, incident.severity) == ("apply-failed", "warning")
+    assert "fleet.yaml, line 1: " in incident.summary
+    assert run("endpoints: []") == 0
+    rig.run(10, 10)
+    assert rig.open() == []
+
+
 def test_a_crash_is_not_taken_for_drift(run, monkeypatch):
     monkeypatch.setattr("gpulse.fleetfile.yaml_reader.compose_documents", lambda *_: 1 / 0)
     assert run(FLEET, check=True) == (2, [])

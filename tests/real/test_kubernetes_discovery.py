@@ -120,6 +120,7 @@ def test_models_appear_unasked_and_a_deleted_one_retires_while_a_crashing_one_pa
     team.set_status("chat-predictor", pod().start(20).exit(message=NO_FREE_MEMORY).wait())
     gpulse.wait_for_item("incidents", PATIENCE, rule="crash-loop", endpoint="chat")
     wait_for(lambda: any("crash-loop" in str(request.body) for request in pager.requests), "the page", PATIENCE)
+    gpulse.wait_for_item("endpoints", PATIENCE, name="code", state="unknown")  # a poll has seen it terminate
     team.finish_terminating(terminating)
     wait_for(lambda: {item["name"] for item in gpulse.items("endpoints")} == {"chat", "embed"}, "retirement", PATIENCE)
     assert {incident["endpoint"] for incident in gpulse.items("incidents")} == {"chat"}

@@ -15,6 +15,7 @@ from endpoints.models import DiscoveryRule
 from endpoints.snapshot import FleetSnapshot
 from endpoints.tasks import EndpointStateJob
 from fleet.models import Event
+from gpulse.alerts.apply_failure import load_apply_error
 from gpulse.alerts.evaluation.clock_steps import follow_clock
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
 from gpulse.alerts.evaluation.slowdowns import SlowdownExplainer, Verdicts
@@ -46,6 +47,7 @@ class Evaluator:
         self._slowdowns = SlowdownExplainer()
         self._events: dict[int, Event] = {}
         self._discovery_rules: list[DiscoveryRule] = []
+        self._apply_error = ""
         self._full_pass_at: datetime | None = None
         self._fires_at: dict[str, datetime | None] = {}  # by rule: when its next pending alert may fire
         self._has_failed: dict[Rule, bool] = {}  # whether each rule's last run raised, or could not be stored
@@ -60,6 +62,7 @@ class Evaluator:
             load_served_url()
             self._events = {}
             self._discovery_rules = list(DiscoveryRule.objects.defer("settings", "findings_json"))
+            self._apply_error = load_apply_error()
         context = self._load_context(now, is_full=is_full)
         self._run_rules([rule for rule in RULES if is_full or self._is_due(rule, now)], context)
         context.snapshot.release_references()
@@ -88,6 +91,7 @@ class Evaluator:
             open_incidents=list(map(OpenIncident._make, open_incidents)),
             loops_ended=_loops_ended(now - settings.stable_after),
             discovery_rules=self._discovery_rules,
+            apply_error=self._apply_error,
             statuses=statuses,
             failed_rules=[rule for rule, failed in self._has_failed.items() if failed] if self._has_failed else None,
         )

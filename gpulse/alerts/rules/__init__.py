@@ -3,6 +3,7 @@
 To add one, write its file, list it in `RULES`, and add it to `RULE_DESCRIPTIONS` and the runbook.
 """
 
+from gpulse.alerts.rules.apply_failed import ApplyFailed
 from gpulse.alerts.rules.base import Rule
 from gpulse.alerts.rules.discovery_failing import DiscoveryFailing
 from gpulse.alerts.rules.endpoint_down import EndpointDown
@@ -66,5 +67,6 @@ RULES: list[Rule] = [
     RuleFailing(),
     ProbesFailing(),
     DiscoveryFailing(),
+    ApplyFailed(),
     MassOutage(),
 ]

@@ -50,6 +50,7 @@ class RuleContext:
     # When each subject's recent crash loop ended; None while it goes on.
     loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
     discovery_rules: Sequence[DiscoveryRule] = ()
+    apply_error: str = ""  # of a fleet file that the server started without
     statuses: Mapping[int, EndpointStatuses] = field(default_factory=dict)  # by endpoint id
     failed_rules: "Sequence[Rule] | None" = None  # those whose last run failed; None in a process's first pass
     _shared: dict[object, Any] = field(default_factory=dict)

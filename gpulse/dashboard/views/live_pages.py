@@ -17,6 +17,7 @@ from endpoints.api.changes import change_detail
 from endpoints.changes.schemas import ChangeDetail
 from endpoints.latency.slo.budgets import Slo, slos_of
 from endpoints.latency.summary import endpoint_latency
+from endpoints.losses import has_acceptable_loss
 from endpoints.models import Endpoint
 from endpoints.snapshot_loader import retired_view
 from endpoints.state.uptime import uptimes
@@ -109,6 +110,7 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "endpoint": view,
         "row": row,
         "budgets": _budgets(view.row, fleet.now),
+        "has_acceptable_loss": has_acceptable_loss(view.row),
         "is_serverless": bool(view.row.spec.runpod),
         "leads_with_probes": row.latency.basis_of("ttft").source != "served",
         "uptime": uptimes(fleet.now, range_length(_range(query)["range"]), view.row)[view.row.pk],

@@ -52,8 +52,10 @@ def test_a_deleted_workload_retires_without_a_page_and_comes_back_with_its_histo
     pod = cluster.deploy("chat")
     rig.run(20)
     pk = Endpoint.objects.get().pk
+    pod.delete()
+    rig.run(10)
     cluster.undeploy(pod)
-    rig.run(80, 5)
+    rig.run(70, 5)
     assert (names(), rig.ever()) == ([], [])
     assert Endpoint.with_retired.get().encrypted_credentials == ""
     cluster.deploy("chat")

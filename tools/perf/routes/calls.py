@@ -91,7 +91,7 @@ def _subjects() -> dict[str, str]:
         "tokens": str(Token.objects.get(name="seeding").pk),
         "discoveries|watch-engine": str(Engine.objects.filter(replicas=None).latest("pk").pk),
         "node|takeover|gpus|readings": node_name(0),
-        "endpoint|deploy|demand|right-sizing|imported|backfill": endpoint_name(0),
+        "endpoint|deploy|demand|right-sizing|imported|backfill|accept-loss": endpoint_name(0),
     }
 
 
@@ -205,6 +205,7 @@ def _examples(closed_url: str) -> dict[str, list[Call]]:
         ],
         f"PUT {API}/nodes/<name>": [Call(body={"dcgm": closed_url, "interval": "20s"}, path=f"{API}/nodes/scraped")],
         f"POST {API}/benchmarks/upload": [Call(f"endpoint={endpoint}", sweep)],
+        f"POST {API}/accept-loss/<name>": [Call(status=400, label="(refused: nothing is lost)")],
         f"POST {API}/test-exporter": [Call(body={"dcgm": closed_url}, status=400)],
         f"POST {API}/node-keys/<name>/approve": [Call(body={"takeover": "0" * 64}, status=409)],
         "POST /tune-rule/<name>": form("/tune-rule/stuck-queue"),

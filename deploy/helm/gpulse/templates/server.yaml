@@ -32,7 +32,7 @@ spec:
       {{- if $fleet }}
       initContainers:
         - name: apply-fleet
-          args: [apply, /etc/gpulse/fleet/fleet.yaml{{ if $.Values.pruneFleet }}, --prune{{ end }}]
+          args: [apply, /etc/gpulse/fleet/fleet.yaml{{ if $.Values.pruneFleet }}, --prune{{ end }}{{ if eq $role "up" }}, --alert-on-error{{ end }}]
           {{- include "gpulse.serverContainer" (list $ "apply") | nindent 10 }}
       {{- end }}
       containers:
