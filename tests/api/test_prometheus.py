@@ -120,7 +120,7 @@ def test_the_shipped_queries_give_what_the_api_does(fleet, rig, live_server, as_
 
     assert prometheus.panels(".+") == {
         "Evaluation": {"evaluation": 1},
-        "Open incidents": {"critical": 1, "warning": 0, "info": 0},
+        "Endpoints' open incidents": {"critical": 1, "warning": 0, "info": 0},
         "Endpoints by state": {"serving": 2, "down": 1},
         "TTFT": percentiles("ttft"),
         "ITL": percentiles("itl"),
