@@ -11,7 +11,7 @@ from endpoints.linking.node_names import NodesByName
 from endpoints.models import Endpoint, Replica
 from endpoints.observations.observation import Observation
 from endpoints.probe_policy import is_probed_router
-from endpoints.roles import counted_once
+from endpoints.roles import counted_once, prefill_before_decode
 from endpoints.serverless.view import ServerlessView
 from endpoints.spec import Timing
 from endpoints.state.stall import stall_limit
@@ -202,15 +202,18 @@ class EndpointView:
         return any(not (replica.node or replica.instance) for replica in self.replicas)
 
     @property
-    def ttft_excludes_prefill(self) -> bool:
-        """Return whether its served TTFT is read from decode replicas that get a request only after its prefill.
+    def is_split(self) -> bool:
+        """Return whether its prefill and decode run on different replicas."""
+        return any(replica.row.role in (ServingRole.PREFILL, ServingRole.DECODE) for replica in self.replicas)
 
-        SGLang's router calls both roles at once, so its decode replicas' TTFT includes the wait for prefill.
-        """
-        is_split = any(replica.row.role == ServingRole.PREFILL for replica in self.replicas)
-        return (
-            is_split and self.engine != "sglang" and any(replica.role == ServingRole.DECODE for replica in self.probed)
-        )
+    @property
+    def added_prefill(self) -> list[ReplicaView]:
+        """Return the prefill replicas, current or retired, whose TTFT is added to that of the `probed` replicas."""
+        if not self.is_split or any(replica.row.is_gateway for replica in self.probed):
+            return []
+        replicas = self.replicas + self.retired
+        added = prefill_before_decode([replica.row for replica in replicas], self.row.spec.engine)
+        return [replica for replica in replicas if replica.row in added]
 
     @property
     def probed_routers(self) -> list[ReplicaView]:

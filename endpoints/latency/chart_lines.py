@@ -9,7 +9,8 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.latency.history import TrafficHistory, serving_replicas
+from endpoints.latency.history import TrafficHistory, added_prefill_replicas, serving_replicas
+from endpoints.latency.prefill import steps_with_prefill, with_prefill
 from endpoints.latency.series import TrafficSeries
 from endpoints.latency.summary import served_latency
 from endpoints.snapshot import EndpointView
@@ -36,19 +37,26 @@ class ServedCharts:
 
     def __init__(self, endpoint: EndpointView, start: datetime, end: datetime) -> None:
         self._start, self._end, self._interval = start, end, endpoint.timing.interval
-        self._replica_ids = [replica.pk for replica in serving_replicas([endpoint.row.pk], start)]
-        self._history = TrafficHistory(self._replica_ids, start, end)
+        replicas = serving_replicas([endpoint.row.pk], start)
+        prefill = added_prefill_replicas(endpoint.row, start) if any(replica.role for replica in replicas) else []
+        self._replica_ids, self._prefill_ids = [replica.pk for replica in replicas], [replica.pk for replica in prefill]
+        self._history, self._prefill = self._histories(start)
+
+    def _histories(self, start: datetime) -> tuple[TrafficHistory, TrafficHistory | None]:
+        prefill = TrafficHistory(self._prefill_ids, start, self._end, ["ttft"]) if self._prefill_ids else None
+        return TrafficHistory(self._replica_ids, start, self._end), prefill
 
     def latency(self) -> Latency:
         """Return the percentiles of the whole span."""
-        return served_latency(self._history.total())
+        total = self._history.total()
+        return served_latency(with_prefill(total, self._prefill.total()) if self._prefill else total)
 
     def lines(self) -> list[HistoryLine]:
         """Return every line. One that has no value in the span has no points."""
-        series = _without_short_gaps(self._series(self._history, self._start))
+        series = _without_short_gaps(self._series(self._history, self._prefill, self._start))
         return [_line(metric, series.times_ms, values) for metric, values in _values(series)]
 
-    def _series(self, history: TrafficHistory, start: datetime) -> TrafficSeries:
+    def _series(self, history: TrafficHistory, prefill: TrafficHistory | None, start: datetime) -> TrafficSeries:
         """Return the steps from `start` on, or finer ones if the history begins late in that span."""
         finest = max(_MIN_CHECKS_PER_STEP * self._interval, _MIN_STEP)
         least = max((self._end - start) / _MAX_STEPS, finest)
@@ -56,9 +64,10 @@ class ServedCharts:
         series = history.series(step)
         observed = np.flatnonzero(series.seconds)
         if least == finest or not len(observed) or observed[0] < _LATE_SHARE * len(series.steps):
-            return series
+            steps = steps_with_prefill(series.steps, prefill.steps(step)) if prefill else series.steps
+            return TrafficSeries(series.times_ms, list(steps))
         later = start + int(observed[0]) * step
-        return self._series(TrafficHistory(self._replica_ids, later, self._end), later)
+        return self._series(*self._histories(later), later)
 
 
 def _step(span: timedelta, least: timedelta, resolution: timedelta) -> timedelta:

@@ -17,8 +17,8 @@ from endpoints.latency.columns import SECONDS, Layout
 from endpoints.latency.samples import OBJECTIVE_COUNTERS, OBJECTIVE_HISTOGRAMS, PROBES, detail_series, objective_series
 from endpoints.latency.series import TrafficSeries
 from endpoints.latency.served import ServedTraffic
-from endpoints.models import Replica
-from endpoints.roles import counted_once
+from endpoints.models import Endpoint, Replica
+from endpoints.roles import counted_once, prefill_before_decode
 from gpulse.clients.metrics import HistogramName
 from gpulse.core.timeseries.blocks import EMPTY
 from gpulse.core.timeseries.codec import Table
@@ -61,6 +61,11 @@ def serving_replicas(endpoint_ids: Iterable[int], start: datetime, *, of_each_ro
         row.pk for own in behind.values() for row in (own if of_each_role else counted_once(own, attrgetter("role")))
     }
     return [row for row in rows if row.pk in counted or (row.is_gateway and row.endpoint_id not in reached)]
+
+
+def added_prefill_replicas(endpoint: Endpoint, start: datetime) -> list[Replica]:
+    """Return the prefill replicas whose TTFT since `start` is added to that of the `serving_replicas`."""
+    return prefill_before_decode(serving_replicas([endpoint.pk], start, of_each_role=True), endpoint.spec.engine)
 
 
 class TrafficHistory:

@@ -19,6 +19,7 @@ class ServedTraffic:
     # The mean and the peak of `running`, `waiting` and `kv_usage` (0 to 1). Only a single replica's traffic has them.
     means: dict[str, float] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
+    adds_prefill: bool = False  # its TTFT and end-to-end latency are estimated from two roles' histograms
 
     def distribution(self, name: HistogramName) -> Distribution:
         return self.distributions.get(name) or Distribution()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from statistics import fmean
 
+from endpoints.latency.prefill import DELAYED_BY_PREFILL, with_prefill
 from endpoints.latency.recent import WINDOW
 from endpoints.latency.served import ServedTraffic
 from endpoints.observations.observation import Observation
@@ -26,7 +27,7 @@ _cache: dict[int, tuple[tuple[int, ...], dict[tuple[int, ...], Latency]]] = {}
 
 def endpoint_latency(endpoint: EndpointView, now: datetime) -> Latency:
     """Return the latency of the last five minutes, over all of the endpoint's replicas. Do not change the result."""
-    return _cached(endpoint, [*endpoint.probed, *endpoint.counted(endpoint.retired)], now)
+    return _cached(endpoint, [*endpoint.probed, *endpoint.counted(endpoint.retired)], now, endpoint.added_prefill)
 
 
 def replica_latency(replica: ReplicaView, now: datetime) -> Latency:
@@ -40,7 +41,9 @@ def served_latency(traffic: ServedTraffic) -> Latency:
     return _joined({name: _served(values) for name, values in distributions.items() if values.count}, traffic, [])
 
 
-def _cached(endpoint: EndpointView, replicas: Sequence[ReplicaView], now: datetime) -> Latency:
+def _cached(
+    endpoint: EndpointView, replicas: Sequence[ReplicaView], now: datetime, prefill: Sequence[ReplicaView] = ()
+) -> Latency:
     """Return the summary, which is computed again only after a new reading or in a new minute."""
     if endpoint.is_stale:
         return _UNKNOWN
@@ -50,18 +53,21 @@ def _cached(endpoint: EndpointView, replicas: Sequence[ReplicaView], now: dateti
         if len(_cache) >= _MAX_CACHED_ENDPOINTS:
             _cache.clear()
         entry = _cache[endpoint.row.pk] = (version, {})
-    summaries, ids = entry[1], tuple(replica.row.pk for replica in replicas)
+    summaries, ids = entry[1], tuple(replica.row.pk for replica in (*replicas, *prefill))
     if ids not in summaries:
-        summaries[ids] = _recent_latency(replicas, now)
+        summaries[ids] = _recent_latency(replicas, prefill, now)
     return summaries[ids]
 
 
-def _recent_latency(replicas: Sequence[ReplicaView], now: datetime) -> Latency:
+def _recent_latency(replicas: Sequence[ReplicaView], prefill: Sequence[ReplicaView], now: datetime) -> Latency:
     observations = [replica.observation for replica in replicas]
     totals = [observation.recent.total_of(LATENCY_TITLES, now) for observation in observations]
     traffic = ServedTraffic.across_replicas(totals)
+    if prefill:
+        waits = [replica.observation.recent.total_of(["ttft"], now) for replica in prefill]
+        traffic = with_prefill(traffic, ServedTraffic.across_replicas(waits))
     measured: dict[LatencyName, Measured] = {}
-    notes, means = _dropped_histograms(replicas), []
+    notes, means = _dropped_histograms([*replicas, *prefill]), []
     for name, title in LATENCY_TITLES.items():
         everything = traffic.distribution(name)
         served = _with_buckets(everything)
@@ -80,9 +86,12 @@ def _recent_latency(replicas: Sequence[ReplicaView], now: datetime) -> Latency:
             f"The engine gives no histogram of {_either(probed)} latency, so those percentiles are of gpulse's probes, "
             "not of users' requests."
         )
-    is_served = "ttft" in measured and measured["ttft"][1].source == "served"
-    if is_served and any(
-        replica.role == ServingRole.DECODE and replica.endpoint.ttft_excludes_prefill for replica in replicas
+    is_decode = any(replica.role == ServingRole.DECODE for replica in replicas)
+    if (
+        is_decode
+        and not traffic.adds_prefill
+        and traffic.distribution("ttft").count
+        and replicas[0].endpoint.added_prefill
     ):
         notes.append("TTFT and end-to-end latency exclude prefill, since they are measured at the decode replicas.")
     if means:
@@ -93,6 +102,10 @@ def _recent_latency(replicas: Sequence[ReplicaView], now: datetime) -> Latency:
 def _joined(measured: Mapping[LatencyName, Measured], traffic: ServedTraffic, notes: list[str]) -> Latency:
     sources = {basis.source for _, basis in measured.values()}
     ended = traffic.counters.get("completed")
+    if traffic.adds_prefill:
+        notes = [*notes, "TTFT and end-to-end latency are estimates: prefill's TTFT is added to decode's figures."]
+        for name, (_, basis) in measured.items():
+            basis.is_estimate = name in DELAYED_BY_PREFILL and basis.source == "served"
     return Latency(
         **{f"{name}_ms": percentiles for name, (percentiles, _) in measured.items()},
         source="mixed" if len(sources) > 1 else next(iter(sources), None),

@@ -7,6 +7,7 @@ generation probes.
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from endpoints.latency.prefill import with_prefill
 from endpoints.latency.served import ServedTraffic
 from endpoints.latency.slo.objectives import BEYOND_CHANCE, EventCount, Objective, Source, objectives_of, summed
 from endpoints.snapshot import EndpointView, ReplicaView
@@ -32,7 +33,8 @@ class ObjectiveVerdicts:
 def judge_objectives(view: EndpointView, now: datetime, watched: timedelta, *, is_late: bool) -> ObjectiveVerdicts:
     """Judge each objective. Unless `is_late`, a verdict that more watching could change is not final."""
     traffic, verdicts = RecentTraffic(view, now), ObjectiveVerdicts()
-    totals = ServedTraffic.across_replicas([_since_start(replica) for replica in traffic.replicas])
+    decode, prefill = ([_since_start(replica) for replica in role] for role in (traffic.replicas, traffic.prefill))
+    totals = with_prefill(ServedTraffic.across_replicas(decode), ServedTraffic.across_replicas(prefill))
     watched = _LONGEST_WATCH if is_late else watched
     for objective in objectives_of(view.row.spec.objectives):
         recent, since_start = traffic.served(objective), objective.cautious_count(totals)

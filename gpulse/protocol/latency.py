@@ -26,6 +26,7 @@ class LatencyBasis(BaseModel):
     source: LatencySource | None = Field(None, description="`probes` only if the engine publishes no such histogram")
     count: int | None = Field(None, description="How many values the percentiles are of. ITL may count tokens")
     mean_ms: float | None = None
+    is_estimate: bool = Field(False, description="The histograms of prefill and decode replicas were combined")
     bounds_ms: dict[PercentileName, tuple[float, float | None]] = Field(
         {}, description="The bucket that holds each served percentile. The last bucket has no upper bound"
     )

@@ -124,10 +124,11 @@ def test_a_request_that_passes_through_both_roles_counts_once(rig):
     start = rig.now
     rig.run(80, 10)
     view = rig.view()
-    prefill, decode = view.replicas
+    _, decode = view.replicas
     history = TrafficHistory([row.pk for row in serving_replicas([view.row.pk], start)], start, rig.now).total()
     assert 59 <= history.counters["completed"] <= 61
-    assert endpoint_latency(view, rig.now) == replica_latency(decode, rig.now) != replica_latency(prefill, rig.now)
+    both, *roles = endpoint_latency(view, rig.now), *(replica_latency(replica, rig.now) for replica in view.replicas)
+    assert (both.requests, both.itl_ms) == (roles[1].requests, roles[1].itl_ms)
     lines = history_of(view.row, start, rig.now).lines
     assert [line.subject for line in lines if line.metric == "requests_per_second"] == [decode.row.key]
     assert (inputs.serving_replicas(view), view.row.state, rig.ever()) == ([decode], "serving", [])
@@ -136,7 +137,7 @@ def test_a_request_that_passes_through_both_roles_counts_once(rig):
 def test_slow_prefill_misses_the_ttft_objective(rig):
     replay_split(rig, 6000, objectives={"ttft": "100ms"})
     rig.seconds_until(lambda: rig.open("latency"), limit=400, step=10)
-    assert "These figures are of its prefill replicas." in rig.open("latency")[0].evidence
+    assert rig.open("latency")[0].fix.endswith("add prefill replicas.")
 
 
 @pytest.mark.parametrize("is_gone", [True, False])

@@ -10,6 +10,8 @@ from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import Objectives
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.forecast.endpoint import ForecastInputs, base_forecast
+from gpulse.capacity.forecast.inputs import load_inputs, load_subjects
+from gpulse.capacity.forecast.schemas import ExhaustionStatus, ForecastQuery
 from gpulse.capacity.right_sizing.advice import right_size
 from gpulse.capacity.right_sizing.load_limit import SpanLoad, find_load_limit
 from gpulse.capacity.right_sizing.observed_replica import NoLoadLimit
@@ -153,6 +155,20 @@ def test_the_advice_follows_the_peak_the_headroom_and_the_prices(rig, four):
     assert (serverless.status, serverless.replicas_to_remove, serverless.spare) == ("serverless", 0, None)
     unknown = advised(rig, 8, None)
     assert (unknown.status, unknown.replicas_to_add, unknown.spare) == ("cannot-tell", 0, None)
+
+
+@pytest.mark.parametrize(("peak", "forecast_needs"), [(0, None), (7.9, None), (22, 6)])
+def test_no_replica_of_an_endpoint_split_into_prefill_and_decode_is_called_spare(rig, peak, forecast_needs):
+    rig.endpoint(url=None, replicas=[{"url": "http://p:8000", "role": "prefill"}, *(f"http://d:{n}" for n in "1234")])
+    snapshot = load_snapshot(rig.now)
+    [inputs] = load_inputs(load_subjects(snapshot.endpoints, rig.now), rig.now)
+    load = load_of(daily([float(peak)] * 28), replicas=4)
+    base = base_forecast(replace(inputs, load=load, find_limit=lambda _: LimitResult(known_limit())))
+    sizing = right_size(snapshot.endpoints[0], base, 20, ReplicaCosts(snapshot, PRICES))
+    assert (sizing.status, sizing.replicas_to_remove, sizing.spare) == ("cannot-tell", 0, None)
+    forecast = base.for_query(ForecastQuery(), 1)
+    assert (forecast.replicas_needed, "prefill" in forecast.warnings[0]) == (forecast_needs, True)
+    assert forecast.run_out.status != ExhaustionStatus.NOT_WITHIN_HORIZON
 
 
 def test_a_replica_that_is_down_is_the_first_to_go(rig, four):

@@ -56,11 +56,11 @@ def test_ranks_whose_overheads_are_only_estimated_join_the_rank_that_logged_them
 @pytest.mark.parametrize(
     ("engine", "role", "is_labelled"), [("vllm", "prefill", True), ("sglang", "prefill", False), ("vllm", None, False)]
 )
-def test_ttft_is_labelled_where_it_excludes_prefill(rig, viewer, engine, role, is_labelled):
+def test_ttft_is_labelled_where_prefill_is_added(rig, viewer, engine, role, is_labelled):
     for server in rig.endpoint(url=None, replicas=[{"url": "http://a:8000", "role": role}, "http://b:8000"]):
         server.identity = server.identity.model_copy(update={"engine": engine})
     rig.run(10, 10)
-    assert ("(time to first token), excluding prefill" in viewer.get("/endpoints/chat").text) == is_labelled
+    assert ("(time to first token), estimated from prefill" in viewer.get("/endpoints/chat").text) == is_labelled
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,7 +12,7 @@ from endpoints.latency.explain.inputs import Comparison, GpuHistory, ReplicaHist
 from endpoints.latency.explain.result import Explanation
 from endpoints.latency.explain.steps import Steps
 from endpoints.latency.explain.traffic_history import SteppedTraffic, TrafficLoader
-from endpoints.latency.history import serving_replicas
+from endpoints.latency.history import added_prefill_replicas, serving_replicas
 from endpoints.models import Change, Replica
 from endpoints.snapshot import EndpointView
 from fleet.models import Engine, Node
@@ -31,12 +31,31 @@ def explain_span(endpoint: EndpointView, start: datetime, end: datetime, now: da
     """Explain why the endpoint was slower from `start` to `end` than it was before.
 
     If gpulse saw no traffic before the span, a slowdown that began within it is compared with the span's earlier part.
+    Of prefill and decode replicas, the role that slowed down more is explained.
     """
-    end = min(end, now)
-    stored = _StoredSpan(endpoint, start, (start, end))
+    span = (start, min(end, now))
+    explanation = _explain_replicas(endpoint, span, of_prefill=False)
+    if not (endpoint.added_prefill and added_prefill_replicas(endpoint.row, start)):
+        return explanation
+    prefill = _explain_replicas(endpoint, span, of_prefill=True)
+    if _slowdown_size(prefill) > _slowdown_size(explanation):
+        prefill.summary = f"At its prefill replicas: {prefill.summary}"
+        return prefill
+    explanation.summary = f"At its decode replicas: {explanation.summary}"
+    return explanation
+
+
+def _slowdown_size(explanation: Explanation) -> tuple[bool, float]:
+    """Return whether it found a slowdown, and how much that added to a request's mean time."""
+    added = sum(phase.during_ms - (phase.before_ms or 0) for phase in explanation.phases)
+    return (True, added) if explanation.causes else (False, 0)
+
+
+def _explain_replicas(endpoint: EndpointView, span: Span, *, of_prefill: bool) -> Explanation:
+    stored = _StoredSpan(endpoint, span[0], span, of_prefill=of_prefill)
     explanation = stored.explain()
     if explanation.verdict == "cannot-tell" and (began_at := stored.onset()):
-        later = _StoredSpan(endpoint, began_at, (began_at, end)).explain()
+        later = _StoredSpan(endpoint, began_at, (began_at, span[1]), of_prefill=of_prefill).explain()
         return later if later.causes else explanation
     return explanation
 
@@ -58,9 +77,12 @@ def explain_slowdown(
 class _StoredSpan:
     """A span of an endpoint's history, and the time before `baseline_end`."""
 
-    def __init__(self, endpoint: EndpointView, baseline_end: datetime, span: Span) -> None:
+    def __init__(self, endpoint: EndpointView, baseline_end: datetime, span: Span, *, of_prefill: bool = False) -> None:
         self._endpoint, self._span = endpoint, span
-        self._replicas = serving_replicas([endpoint.row.pk], baseline_end - max(span[1] - span[0], timedelta(hours=2)))
+        since = baseline_end - max(span[1] - span[0], timedelta(hours=2))
+        self._replicas = (
+            added_prefill_replicas(endpoint.row, since) if of_prefill else serving_replicas([endpoint.row.pk], since)
+        )
         loader = TrafficLoader(self._replicas, endpoint.timing.interval)
         during = loader.span(*span)
         before = loader.leading_up_to(baseline_end, during)

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
+from django.db.models import QuerySet
 from pydantic import BaseModel, Field
 
 from endpoints.latency.history import ObjectiveTraffic, objective_totals
+from endpoints.latency.prefill import with_prefill
 from endpoints.latency.served import ServedTraffic
 from endpoints.latency.slo.objectives import EventCount, Objective, ObjectiveName, Source, objectives_of
 from endpoints.models import Endpoint, Replica
-from endpoints.roles import counted_once
+from endpoints.roles import counted_once, prefill_before_decode
 from endpoints.state.uptime import Uptime, uptimes
+from gpulse.clients.serving_roles import ServingRole
 from gpulse.core.db.bulk import AnyOf
 
 
@@ -28,7 +31,7 @@ class Slo(BaseModel):
     burn_rate: float | None = Field(None, description="1 spends exactly the budget. Null if a miss has no budget")
     is_met: bool | None = None
     source: Literal["served", "probes", "uptime"] | None = Field(None, description="What was counted")
-    is_estimate: bool = Field(False, description="The threshold is not at a bound of the histogram's buckets")
+    is_estimate: bool = Field(False, description="The threshold is inside a bucket, or prefill's TTFT was added")
     events: int = Field(0, description="Requests or probes that were observed; for ITL, usually tokens")
     bad_events: int = 0
     down_seconds: float = Field(0, description="Time stuck or down, which counts against the objective")
@@ -42,7 +45,7 @@ def slos_of(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> li
     objectives = {endpoint: found for endpoint in endpoints if (found := objectives_of(endpoint.spec.objectives))}
     if not objectives:
         return []
-    traffic = _traffic([endpoint.pk for endpoint in objectives], start, end)
+    traffic = _traffic(list(objectives), start, end)
     uptime = uptimes(end, end - start, endpoints[0] if len(endpoints) == 1 else None)
     return [
         _slo(endpoint.name, objective, traffic[endpoint.pk], uptime[endpoint.pk], start, end)
@@ -56,20 +59,37 @@ def worst_first(slos: Sequence[Slo]) -> list[Slo]:
     return sorted(slos, key=lambda slo: (slo.is_met is None, bool(slo.is_met), slo.budget_left_percent or 0))
 
 
-def _traffic(endpoint_ids: list[int], start: datetime, end: datetime) -> dict[int, ObjectiveTraffic]:
+def _traffic(endpoints: list[Endpoint], start: datetime, end: datetime) -> dict[int, ObjectiveTraffic]:
     """Return the traffic of each endpoint's replicas, or of its gateway if gpulse has read none of them."""
-    replicas: dict[int, list[int]] = {pk: [] for pk in endpoint_ids}
+    replicas: dict[int, list[int]] = {endpoint.pk: [] for endpoint in endpoints}
     gateways: dict[int, list[int]] = defaultdict(list)
-    rows = Replica.objects.filter(AnyOf("endpoint_id", endpoint_ids)).exclude(retired_at__lt=start).order_by()
+    rows = Replica.objects.filter(AnyOf("endpoint_id", list(replicas))).exclude(retired_at__lt=start).order_by()
     roles = {}
     for pk, endpoint_id, is_gateway, role in rows.values_list("pk", "endpoint_id", "is_gateway", "role"):
         (gateways if is_gateway else replicas)[endpoint_id].append(pk)
         roles[pk] = role
+    split = [endpoint for endpoint in endpoints if ServingRole.PREFILL in map(roles.get, replicas[endpoint.pk])]
     replicas = {pk: counted_once(ids, roles.get) for pk, ids in replicas.items()}
     traffic = {pk: totals[0] for pk, totals in objective_totals(replicas, [(start, end)]).items()}
+    if prefill := _added_prefill(split, rows):
+        for pk, totals in objective_totals(prefill, [(start, end)]).items():
+            traffic[pk] = with_prefill(traffic[pk], totals[0])
     if unread := {pk: ids for pk, ids in gateways.items() if _is_empty(traffic[pk])}:
         traffic |= {pk: totals[0] for pk, totals in objective_totals(unread, [(start, end)]).items()}
     return traffic
+
+
+def _added_prefill(endpoints: list[Endpoint], rows: QuerySet[Replica]) -> dict[int, list[int]]:
+    """Return the ids of the prefill replicas whose TTFT is added, by their endpoint's id."""
+    if not endpoints:
+        return {}
+    replicas = defaultdict(list)
+    for row in rows.filter(AnyOf("endpoint_id", [endpoint.pk for endpoint in endpoints])):
+        replicas[row.endpoint_id].append(row)
+    return {
+        endpoint.pk: [row.pk for row in prefill_before_decode(replicas[endpoint.pk], endpoint.spec.engine)]
+        for endpoint in endpoints
+    }
 
 
 def _is_empty(traffic: ObjectiveTraffic) -> bool:

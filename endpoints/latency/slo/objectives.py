@@ -95,9 +95,11 @@ class Objective:
         return EventCount(bad, distribution.count)
 
     def is_estimated(self, traffic: ServedTraffic) -> bool:
-        """Return whether the threshold divides a bucket that is not empty."""
+        """Return whether the threshold divides a bucket that is not empty, or the histogram is an estimate."""
         if self.name == "errors":
             return False
+        if self.name == "ttft" and traffic.adds_prefill:
+            return True
         buckets = (
             (histogram, _divided_bucket(histogram.bounds, self.threshold_seconds))
             for histogram in traffic.distribution(self.name).histograms

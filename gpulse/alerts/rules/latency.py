@@ -12,14 +12,7 @@ from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict, Slowdown
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
 from gpulse.alerts.rules.objective_windows import CountHistory, RecentCounts, RecentTraffic
-from gpulse.alerts.rules.service_level import (
-    LATENCY_NAMES,
-    MIN_REQUESTS,
-    SLOWDOWN_FIX,
-    is_idle_on_purpose,
-    on_prefill,
-    serving_prefill_replicas,
-)
+from gpulse.alerts.rules.service_level import LATENCY_NAMES, MIN_REQUESTS, SLOWDOWN_FIX, is_idle_on_purpose
 from gpulse.common.durations import describe_ms
 
 _DEFAULTS = Objectives()
@@ -61,23 +54,14 @@ class Latency:
                 candidates.append(traffic.probed(objective))
             for candidate in candidates:
                 if missed := self._missed(endpoint, candidate, context):
-                    findings.append(_finding(endpoint.row.name, candidate, missed, traffic.total))
-            # A request waits for prefill first, and a decode replica's TTFT may not include that time.
-            if objective.latency == "ttft" and (replicas := serving_prefill_replicas(endpoint)):
-                prefill = RecentTraffic(endpoint, context.now, replicas)
-                recent = prefill.served(objective)
-                if not prefill.shows_recovery(recent):
-                    unmet.add(objective.name)
-                if missed := self._missed(endpoint, recent, context, " prefill"):
-                    findings.append(on_prefill(_finding(endpoint.row.name, recent, missed, prefill.total)))
+                    finding = _finding(endpoint.row.name, candidate, missed, traffic.total_with_prefill)
+                    findings.append(traffic.attributed(finding, objective))
         if findings:
             return findings[0]
         met = [f"slow-{name}" for name in LATENCIES if name not in unmet]
         return PartlyClear(met, {}) if unmet else NoFinding.CLEAR
 
-    def _missed(
-        self, endpoint: EndpointView, recent: RecentCounts, context: RuleContext, role: str = ""
-    ) -> EventCount | None:
+    def _missed(self, endpoint: EndpointView, recent: RecentCounts, context: RuleContext) -> EventCount | None:
         """Return the events since the objective was last met, if too many of them are slow for that to be chance.
 
         The counts are kept only while the window is over the budget, so a healthy endpoint has no state.
@@ -85,7 +69,7 @@ class Latency:
         allowed = recent.objective.allowed_share
         if not recent.count.is_over(allowed):
             return None
-        history = context.rule_state.recall(self.name, f"{endpoint_subject(endpoint)} {recent.key}{role}", CountHistory)
+        history = context.rule_state.recall(self.name, f"{endpoint_subject(endpoint)} {recent.key}", CountHistory)
         if history.is_due(context.now):
             history.record(recent.minutes, context.now)
         count = history.count(recent, context.now)

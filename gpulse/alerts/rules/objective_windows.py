@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from pydantic import BaseModel
 
+from endpoints.latency.prefill import steps_with_prefill, with_prefill
 from endpoints.latency.recent import WINDOW, recent_minutes
 from endpoints.latency.served import ServedTraffic
 from endpoints.latency.slo.objectives import EventCount, Objective, Source, summed
 from endpoints.snapshot import EndpointView, ReplicaView
-from gpulse.alerts.rules.service_level import LATENCY_NAMES, MIN_PROBES, serving_replicas
+from gpulse.alerts.rules.base import AlertFinding
+from gpulse.alerts.rules.service_level import LATENCY_NAMES, MIN_PROBES, serving_replicas, with_prefill_fix
 from gpulse.common.durations import describe_ms
 
 MINUTE = timedelta(minutes=1)
@@ -124,6 +127,7 @@ class RecentTraffic:
 
     def __init__(self, endpoint: EndpointView, now: datetime, replicas: Sequence[ReplicaView] = ()) -> None:
         self._now = now
+        self.prefill = [] if replicas else endpoint.added_prefill
         self.replicas: Sequence[ReplicaView] = replicas or serving_replicas(endpoint)
         readable = (replica.observation for replica in self.replicas if replica.observation.current_metrics)
         self.replica_minutes = [item for observation in readable for item in recent_minutes(observation, now).items()]
@@ -135,14 +139,34 @@ class RecentTraffic:
 
     @property
     def by_minute(self) -> dict[datetime, ServedTraffic]:
-        minutes: dict[datetime, list[ServedTraffic]] = defaultdict(list)
-        for minute, traffic in self.replica_minutes:
-            minutes[minute].append(traffic)
-        return {minute: ServedTraffic.across_replicas(minutes[minute]) for minute in sorted(minutes)}
+        return _by_minute(self.replica_minutes)
+
+    @cached_property
+    def _prefill_minutes(self) -> dict[datetime, ServedTraffic]:
+        minutes = (recent_minutes(replica.observation, self._now) for replica in self.prefill)
+        return _by_minute([item for of_replica in minutes for item in of_replica.items()])
+
+    @cached_property
+    def _minutes_with_prefill(self) -> list[tuple[datetime, ServedTraffic]]:
+        decode = self.by_minute
+        prefill = [self._prefill_minutes.get(minute) or ServedTraffic() for minute in decode]
+        return list(zip(decode, steps_with_prefill(list(decode.values()), prefill), strict=True))
+
+    def _minutes_of(self, objective: Objective) -> list[tuple[datetime, ServedTraffic]]:
+        return self._minutes_with_prefill if self.prefill and objective.name == "ttft" else self.replica_minutes
+
+    @property
+    def _prefill_total(self) -> ServedTraffic:
+        return ServedTraffic.across_time(list(self._prefill_minutes.values()))
+
+    @property
+    def total_with_prefill(self) -> ServedTraffic:
+        return with_prefill(self.total, self._prefill_total)
 
     @property
     def waiting(self) -> float:
-        readings = (replica.observation.current_metrics for replica in self.replicas)
+        prefill = (replica for replica in self.prefill if not replica.row.retired_at)
+        readings = (replica.observation.current_metrics for replica in (*self.replicas, *prefill))
         return sum(metrics.total("waiting") or 0 for metrics in readings if metrics)
 
     @property
@@ -151,13 +175,28 @@ class RecentTraffic:
         has_metrics = any(replica.observation.current_metrics for replica in self.replicas)
         return has_metrics and len({minute for minute, _ in self.replica_minutes}) < _MIN_MINUTES_TO_RECOVER
 
+    def attributed(self, finding: AlertFinding, objective: Objective) -> AlertFinding:
+        """Return a finding about the objective, with the roles' parts in it if prefill's TTFT was added."""
+        if not (self.prefill and objective.name == "ttft" and self._prefill_total.distribution("ttft").count):
+            return finding
+        roles = {"prefill": self._prefill_total, "decode": self.total}
+        means = {role: traffic.distribution("ttft").mean for role, traffic in roles.items()}
+        parts = [f"{describe_ms(1000 * mean)} at {role}" for role, mean in means.items() if mean is not None]
+        evidence = [*finding.evidence, f"TTFT is estimated from both roles. Its mean is {' plus '.join(parts)}."]
+        prefill, decode = (
+            (objective.cautious_count(traffic).bad, traffic.distribution("ttft").sum) for traffic in roles.values()
+        )
+        finding = replace(finding, evidence=evidence)
+        return with_prefill_fix(finding) if prefill > decode else finding
+
     def shows_recovery(self, recent: RecentCounts) -> bool:
         return recent.has_recovered(self.waiting) and not self.is_too_short
 
     def may_miss(self, objective: Objective) -> bool:
         """Return whether anything has missed the objective lately. This is far cheaper than `counts`."""
         since = start_of_minute(self._now) - MINUTE
-        if any(objective.cautious_count(traffic).bad for minute, traffic in self.replica_minutes if minute >= since):
+        minutes = self._minutes_of(objective)
+        if any(objective.cautious_count(traffic).bad for minute, traffic in minutes if minute >= since):
             return True
         probes = (probe for replica in self.replicas for probe in replica.observation.probes[-2:])
         return any(objective.probe_count(probe.result).bad for probe in probes)
@@ -172,7 +211,7 @@ class RecentTraffic:
 
     def served(self, objective: Objective) -> RecentCounts:
         minutes: dict[datetime, list[EventCount]] = defaultdict(list)
-        for minute, traffic in self.replica_minutes:
+        for minute, traffic in self._minutes_of(objective):
             minutes[minute].append(objective.cautious_count(traffic))
         counts = {minute: summed(minutes[minute]) for minute in sorted(minutes)}
         events_a_request = 1.0
@@ -188,6 +227,13 @@ class RecentTraffic:
                 if self._now - probe.at < self._probe_window:
                     minutes[start_of_minute(probe.at)].append(objective.probe_count(probe.result))
         return RecentCounts(objective, Source.PROBES, {minute: summed(minutes[minute]) for minute in sorted(minutes)})
+
+
+def _by_minute(replica_minutes: Sequence[tuple[datetime, ServedTraffic]]) -> dict[datetime, ServedTraffic]:
+    minutes: dict[datetime, list[ServedTraffic]] = defaultdict(list)
+    for minute, traffic in replica_minutes:
+        minutes[minute].append(traffic)
+    return {minute: ServedTraffic.across_replicas(minutes[minute]) for minute in sorted(minutes)}
 
 
 def start_of_minute(at: datetime) -> datetime:

@@ -34,11 +34,16 @@ def serving_prefill_replicas(endpoint: EndpointView) -> list[ReplicaView]:
     return [] if endpoint.counted(prefill) else list(filter(_is_serving, prefill))
 
 
-def on_prefill(finding: AlertFinding) -> AlertFinding:
-    """Mark a finding as being about prefill. A slowdown is not explained, since that would use decode's history."""
-    evidence = [*finding.evidence, "These figures are of its prefill replicas."]
+def with_prefill_fix(finding: AlertFinding) -> AlertFinding:
+    """Give a slowdown the fix for slow prefill. It is not explained, since that would use decode's history."""
     fix = "Look for longer prompts or fewer prefix cache hits, or add prefill replicas."
-    return replace(finding, evidence=evidence, fix=fix if finding.slowdown else finding.fix, slowdown=None)
+    return replace(finding, fix=fix, slowdown=None) if finding.slowdown else finding
+
+
+def on_prefill(finding: AlertFinding) -> AlertFinding:
+    return with_prefill_fix(
+        replace(finding, evidence=[*finding.evidence, "These figures are of its prefill replicas."])
+    )
 
 
 def worse_of(decode: RuleVerdict, prefill: RuleVerdict) -> RuleVerdict:

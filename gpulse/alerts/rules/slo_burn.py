@@ -126,7 +126,8 @@ class SloBurn:
         burns = [self._severe_burn(endpoint, recent, traffic.waiting, context) for recent in counts]
         burns += [self._sustained_burn(endpoint, recent, budgets, context) for recent in counts]
         if burn := next(filter(None, burns), None):
-            return _burn_finding(endpoint, burn, must_resend=self._is_news(endpoint, burn, context))
+            burning = _burn_finding(endpoint, burn, must_resend=self._is_news(endpoint, burn, context))
+            return traffic.attributed(burning, burn.recent.objective)
         if finding := self._outage_burn(endpoint, objectives, outages, context):
             return finding
         return NoFinding.CLEAR if all(map(traffic.shows_recovery, counts)) else NoFinding.CANNOT_TELL

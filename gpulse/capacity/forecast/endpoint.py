@@ -29,6 +29,7 @@ from gpulse.capacity.right_sizing.schemas import LimitResult, LoadLimit
 from gpulse.core.timeseries.store import to_ms
 
 _NO_LOAD = "No load is recorded yet. That takes ten minutes, and an engine with metrics."
+_DECODE_ONLY = "Only its decode replicas' capacity is known, and its prefill replicas may reach their limit first."
 _UNUSUAL_PEAK_RATIO = 1.25
 _POOR_ERROR_PERCENT = 25
 
@@ -42,6 +43,7 @@ class ForecastInputs:
     replicas: int | None = 1  # for a serverless endpoint, its maximum number of workers
     min_ready: int = 1
     is_serverless: bool = False
+    is_split: bool = False  # into prefill and decode, so that `replicas` and `load` are only decode's
     sweep: MeasuredSweep | None = None
     sweep_warning: str | None = None  # why a newer sweep is not used
     changed_at: datetime | None = None
@@ -60,7 +62,8 @@ class ForecastInputs:
         estimate = CapacityEstimate(None)
         if self.usage:
             estimate = estimate_capacity(self.usage, self.sweep, self.changed_at, self.limit_result.limit)
-        return CapacityEstimate(estimate.capacity, [*filter(None, [self.sweep_warning]), *estimate.warnings])
+        warnings = [_DECODE_ONLY if self.is_split else None, self.sweep_warning, *estimate.warnings]
+        return CapacityEstimate(estimate.capacity, list(filter(None, warnings)))
 
     @cached_property
     def peaks(self) -> Values:
@@ -82,6 +85,7 @@ class BaseForecast(BaseModel):
     forecast: EndpointForecast
     capacity_warnings: list[str]  # those of the forecast's warnings that are about a replica's capacity
     is_serverless: bool
+    is_split: bool = False
     # What right-sizing needs besides:
     load_limit: LoadLimit | None = None
     load_limit_problem: str | None = None
@@ -97,6 +101,8 @@ class BaseForecast(BaseModel):
         target, capacity, needed = query.target or self.forecast.peak, self.forecast.capacity_per_replica, None
         if capacity and target is not None:
             needed = max(replicas_for(target, capacity, query.headroom_percent), min_ready)
+            if self.is_split and needed < (self.forecast.replicas or 0):
+                needed = None  # decode's latency alone cannot show that fewer would meet the objectives
         return self.forecast.model_copy(
             update={"target": target, "headroom_percent": query.headroom_percent, "replicas_needed": needed}
         )
@@ -111,6 +117,7 @@ def base_forecast(inputs: ForecastInputs) -> BaseForecast:
         forecast=_forecast(inputs),
         capacity_warnings=inputs.capacity_estimate.warnings,
         is_serverless=inputs.is_serverless,
+        is_split=inputs.is_split,
         load_limit=inputs.limit_result.limit,
         load_limit_problem=inputs.limit_result.problem,
     )
@@ -146,6 +153,9 @@ def _forecast(inputs: ForecastInputs) -> EndpointForecast:
     forecast.days_watched = int(np.isfinite(usage.days.peaks).sum())
     forecast.days_missing = projection.days_missing(inputs.peaks)
     forecast.run_out = predict_exhaustion(usage, capacity, projected, forecast.days_missing)
+    if inputs.is_split and forecast.run_out.status is ExhaustionStatus.NOT_WITHIN_HORIZON:
+        summary = "Its decode replicas do not run out, but the limit of its prefill replicas is unknown."
+        forecast.run_out = Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary=summary)
     forecast.capacity_per_replica = capacity
     if capacity and inputs.replicas:
         forecast.capacity = capacity.expected * inputs.replicas

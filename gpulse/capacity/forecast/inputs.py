@@ -51,6 +51,7 @@ class ForecastSubject:
     name: str
     replicas: int | None
     is_serverless: bool
+    is_split: bool
     sweep_choice: SweepChoice
     changed_at: datetime | None
     benchmarks: list[BenchmarkPeriod]
@@ -79,6 +80,7 @@ def load_subjects(views: Sequence[EndpointView], now: datetime) -> list[Forecast
                 name=row.name,
                 replicas=queue.max_workers if queue else len(serving_replicas(view)),
                 is_serverless=queue is not None,
+                is_split=view.is_split,
                 sweep_choice=choose_sweep(view, sweeps[row.pk]),
                 changed_at=changed_at.get(row.pk),
                 benchmarks=benchmarks[row.pk],
@@ -103,6 +105,7 @@ def load_inputs(subjects: Sequence[ForecastSubject], now: datetime) -> Iterator[
             replicas=subject.replicas,
             min_ready=row.spec.min_ready,
             is_serverless=subject.is_serverless,
+            is_split=subject.is_split,
             sweep=subject.sweep_choice.sweep,
             sweep_warning=subject.sweep_choice.warning,
             changed_at=subject.changed_at,

@@ -47,7 +47,7 @@ def right_size(view: EndpointView, base: BaseForecast, headroom_percent: float, 
     sizing.status, sizing.summary = _decide(sizing, view, base, replicas)
     _add_costs(sizing, replicas, costs)
     is_measured = capacity is not None and capacity.basis is CapacityBasis.SWEEP
-    if sizing.peak and not is_measured and sizing.status is not SizingStatus.TOO_SLOW:
+    if sizing.peak and not (is_measured or base.is_split) and sizing.status is not SizingStatus.TOO_SLOW:
         sizing.benchmark = sweep_command(view, base, sizing.objectives)
     sizing.warnings += _warnings(sizing, base)
     sizing.assumptions = _assumptions(sizing, base)
@@ -63,6 +63,9 @@ def _decide(
         return SizingStatus.CANNOT_TELL, base.forecast.run_out.summary
     if not replicas:
         return SizingStatus.CANNOT_TELL, "gpulse sees none of its replicas."
+    if base.is_split:
+        sizing.replicas_needed = sizing.capacity_per_replica = sizing.used_percent = sizing.bottleneck = None
+        return SizingStatus.CANNOT_TELL, "Its prefill and decode run apart, and gpulse cannot size the two roles."
     if has_several_parts(replicas):
         return SizingStatus.CANNOT_TELL, "Its replicas belong to different parts, so one cannot do another's work."
     fewest = view.row.spec.min_ready
