@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
 from endpoints.latency.history import TrafficHistory, serving_replicas
+from endpoints.latency.prefill import with_prefill
 from endpoints.latency.served import ServedTraffic
 from endpoints.snapshot import EndpointView
 from gpulse.capacity.figures import trends
@@ -54,14 +55,21 @@ def _read(endpoints: Sequence[EndpointView], steps: range) -> dict[int, dict[int
     replica_ids = defaultdict(list)
     for replica in serving_replicas([view.row.pk for view in endpoints], start):
         replica_ids[replica.endpoint_id].append(replica.pk)
-    history = TrafficHistory([pk for ids in replica_ids.values() for pk in ids], start, end, only=["ttft"])
+    prefill_ids = {view.row.pk: [replica.row.pk for replica in view.added_prefill] for view in endpoints}
+    every_id = [pk for ids in (*replica_ids.values(), *prefill_ids.values()) for pk in ids]
+    history = TrafficHistory(every_id, start, end, only=["ttft"])
     found: dict[int, dict[int, EndpointPoint]] = defaultdict(dict)
     for view in endpoints:
-        replicas = [_windows(history.steps(STEP, pk)) for pk in replica_ids[view.row.pk]]
-        for step, *windows in zip(steps, *replicas, strict=True):
-            if served := [window for window in windows if window]:
-                found[step][view.row.pk] = _point(served, has_ttft=not view.ttft_excludes_prefill)
+        counted, prefill = (_by_step(history, ids[view.row.pk], steps) for ids in (replica_ids, prefill_ids))
+        for step, served in counted.items():
+            if served:
+                found[step][view.row.pk] = _point(served, prefill[step])
     return found
+
+
+def _by_step(history: TrafficHistory, replica_ids: list[int], steps: range) -> dict[int, list[ServedTraffic]]:
+    replicas = [_windows(history.steps(STEP, pk)) for pk in replica_ids]
+    return {step: [window for window in windows if window] for step, *windows in zip(steps, *replicas, strict=True)}
 
 
 def _windows(steps: list[ServedTraffic]) -> Iterator[ServedTraffic | None]:
@@ -70,8 +78,11 @@ def _windows(steps: list[ServedTraffic]) -> Iterator[ServedTraffic | None]:
         yield ServedTraffic.across_time(steps[max(end - _RATE_STEPS, 0) : end]) if step.seconds else None
 
 
-def _point(served: list[ServedTraffic], *, has_ttft: bool) -> EndpointPoint:
-    p95 = ServedTraffic.across_replicas(served).distribution("ttft").percentile(95) if has_ttft else None
+def _point(served: list[ServedTraffic], prefill: list[ServedTraffic]) -> EndpointPoint:
+    traffic = ServedTraffic.across_replicas(served)
+    if prefill:
+        traffic = with_prefill(traffic, ServedTraffic.across_replicas(prefill))
+    p95 = traffic.distribution("ttft").percentile(95)
     return _UNKNOWN._replace(
         requests=trends.total_rate(served, "completed"),
         tokens=trends.total_rate(served, "generation_tokens"),

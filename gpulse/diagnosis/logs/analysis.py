@@ -121,8 +121,14 @@ class _LogAnalyzer:
             summary=f"{cause.summary} {mask_log_text(detail)}" if detail else cause.summary,
             evidence=found.quotes + (scanner.holders if cause.code in _GPU_OCCUPANCY_CAUSES else []),
             fix=mask_unlabelled(advice.fix(self._form, self._engine)),
-            figures={name: mask_log_text(value) if isinstance(value, str) else value for name, value in figures.items() if not name.startswith("_")},
-            changes={form: mask_unlabelled(change) for form in ConfigFormat if (change := advice.change(form, self._engine))},
+            figures={
+                name: mask_log_text(value) if isinstance(value, str) else value
+                for name, value in figures.items()
+                if not name.startswith("_")
+            },
+            changes={
+                form: mask_unlabelled(change) for form in ConfigFormat if (change := advice.change(form, self._engine))
+            },
         )
 
     def _notes(self, verdict: Verdict, earlier: list[Verdict]) -> list[str]:

@@ -12,6 +12,8 @@ from endpoints.latency.served import ServedTraffic
 from endpoints.latency.slo.budgets import slos_of
 from endpoints.latency.slo.objectives import Objective
 from endpoints.latency.summary import endpoint_latency, replica_latency
+from gpulse.capacity.figures import trends
+from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.common.histogram import Distribution, Histogram
 from gpulse.fleetfile.check_objectives import judge_objectives
 from tests.core.test_histogram import histogram_of
@@ -95,6 +97,10 @@ def test_a_breach_is_seen_everywhere(rig, ttfts, blames_prefill):
     [line] = [line for line in charts.lines() if line.metric == "served_ttft_p50_ms"]
     assert line.values == pytest.approx([1000 * sum(ttfts)] * len(line.values), rel=0.1)
     assert replica_latency(view.replicas[1], rig.now).basis["ttft"].mean_ms == pytest.approx(1000 * ttfts[1])
+
+    fill_from_history([view], rig.now)
+    filled = [point.endpoints[view.row.pk].ttft_p95_ms for point in trends.stored_points(rig.now).values()]
+    assert filled and min(filled) >= 1000 * sum(ttfts)
 
     [slo] = slos_of([view.row], start, rig.now)
     assert (slo.events, slo.bad_events, slo.is_met, slo.is_estimate) == (180, 180, False, True)
