@@ -101,7 +101,8 @@ def _write(file: FleetFile, plan: EndpointPlan, *, dry_run: bool, prune: bool) -
     if not dry_run:
         plan.write()
     applied += [AppliedChange(f"endpoint {name}", result) for name, result in plan.results.items()]
-    applied += [AppliedChange(f"discovery rule {name}", result) for name, result in apply_rules(file, prune=prune)]
+    for name, result, warnings in apply_rules(file, prune=prune):
+        applied.append(AppliedChange(f"discovery rule {name}", result, warnings=warnings))
     for index, spec in enumerate(fleet.receivers):
         try:
             applied.append(AppliedChange(f"receiver {spec.name}", save_receiver(spec)))

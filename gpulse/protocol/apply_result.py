@@ -16,7 +16,7 @@ class AppliedOut(BaseModel):
     change: str
     keys_dropped: bool  # stored API keys were dropped, because the scheme, host, port or CA changed
     fields: list[FieldChangeOut] = Field([], description="Only in a dry run")
-    warnings: list[str] = Field([], description="The names and labels in it that match nothing in the fleet")
+    warnings: list[str] = Field([], description="Such as its names and labels that match nothing in the fleet")
 
     @property
     def is_change(self) -> bool:

@@ -1,10 +1,11 @@
 """`gpulse apply` with --server, --dry-run and --fail-on-drift."""
 
 import pytest
+from django.utils.timezone import now
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from endpoints.models import Endpoint
+from endpoints.models import DiscoveryRule, Endpoint
 from gpulse.cli import apply
 from gpulse.clients.http import Response
 from gpulse.common.errors import InputError
@@ -80,7 +81,11 @@ def test_a_dry_run_shows_each_changed_field_but_no_secret_and_exits_1_on_drift(r
 def test_what_the_file_omits_is_drift_only_with_prune(run):
     run(FLEET)
     assert run("endpoints: []", check=True)[0] == 0
+    Endpoint.objects.create(
+        name="found", discovery_key="x", discovery_rule=DiscoveryRule.objects.get(), state_since=now()
+    )
     status, lines = run("endpoints: []", check=True, prune=True)
+    assert "  warning: Without it, the endpoints that it found are not watched: found." in lines
     assert status == 1 and "removed   endpoint chat" in lines
 
 
