@@ -82,7 +82,11 @@ def test_what_the_file_omits_is_drift_only_with_prune(run):
     run(FLEET)
     assert run("endpoints: []", check=True)[0] == 0
     Endpoint.objects.create(
-        name="found", discovery_key="x", discovery_rule=DiscoveryRule.objects.get(), state_since=now()
+        name="found",
+        settings={"url": "http://localhost:1"},
+        discovery_key="x",
+        discovery_rule=DiscoveryRule.objects.get(),
+        state_since=now(),
     )
     status, lines = run("endpoints: []", check=True, prune=True)
     assert "  warning: Without it, the endpoints that it found are not watched: found." in lines
