@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from endpoints.latency.explain.advice import common_version
 from endpoints.latency.explain.core import SpanAnalysis
 from endpoints.latency.explain.detection import Latency, onset_of
 from endpoints.latency.explain.gpu_history import Span, gpu_histories
@@ -132,6 +133,7 @@ class _StoredSpan:
         return replace(
             self._comparison,
             replicas=replicas,
+            version=common_version(self._endpoint.servers),
             changes=[change.summary for change in changes if change.kind != "restart"],
             restarts=[change.summary for change in changes if change.kind == "restart"],
         )

@@ -83,8 +83,10 @@ def check_restart(
             FitVerdict.UNCERTAIN, "The version is not known, so neither is whether it checks free memory."
         )
     if not knows_settings and record.evidence.launch.has_unknown_arguments:
-        reason = "Cannot tell the memory setting: some arguments of its `launch` come from an undefined variable."
-        return RestartCheck(FitVerdict.UNCERTAIN, reason)
+        return RestartCheck(
+            FitVerdict.UNCERTAIN,
+            "Cannot tell the memory setting: some arguments of its `launch` come from an undefined variable.",
+        )
     if not knows_settings:
         return RestartCheck(FitVerdict.UNCERTAIN, "The memory setting is not known. Give the endpoint its `launch`.")
     version = target if target and is_vllm else record.version
