@@ -71,4 +71,5 @@ def _mean_positions(histogram: Histogram, widths: Values) -> Values:
             positions *= (total - least) / (guessed - least)
         elif total > guessed:
             positions = 1 - (1 - positions) * (greatest - total) / (greatest - guessed)
-    return np.clip(positions, _MARGIN, 1 - _MARGIN)
+    clipped: Values = np.clip(positions, _MARGIN, 1 - _MARGIN)
+    return clipped
