@@ -44,15 +44,20 @@ def _pairs_at_most(first: Histogram, second: Histogram, limits: Values) -> Value
 def _cumulative(histogram: Histogram) -> tuple[Values, Values]:
     """Return ascending values, and how many of the histogram's values are at most each.
 
-    A bucket's values follow the Beta(1, b) distribution that has their estimated mean. An even spread would put too
-    many just under the upper bound, where the least addition makes them miss an objective.
+    An even spread would put too many values just under a bucket's upper bound, where the least addition makes them
+    miss an objective. So they thin out towards that bound, unless they lean towards a next bucket that has values.
     """
     if not histogram.bounds:
         return np.full(2, histogram.sum / histogram.count), np.array([0.0, histogram.count])
     counts, bounds = np.array(histogram.counts), np.array([0, *histogram.bounds, 2 * histogram.bounds[-1]])
     filled, widths = np.flatnonzero(counts)[:, None], np.diff(bounds)
     means = _mean_positions(histogram, widths)[filled]
-    positions = np.maximum(1 - (1 - _QUANTILES) ** (means / (1 - means)), _MARGIN)
+    # The quantile functions of three distributions with that mean: Beta(1, b), a right triangle, and Beta(a, 1).
+    falling = 1 - (1 - _QUANTILES) ** (means / (1 - means))
+    triangular = 1 - 1.5 * (1 - means) * np.sqrt(1 - _QUANTILES)
+    rising = _QUANTILES ** ((1 - means) / means)
+    ends = (np.append(counts[1:], 0)[filled] == 0) & (means > 1 / 3)
+    positions = np.maximum(np.where(ends, triangular, np.where(means > 0.5, rising, falling)), _MARGIN)
     positions[:, -1] = 2 * positions[:, -2] - positions[:, -3]  # or the last slice would always reach the bound
     edges = bounds[filled] + widths[filled] * np.minimum(positions, 1)
     return edges.ravel(), (np.cumsum(counts)[filled] - counts[filled] * (1 - _QUANTILES)).ravel()

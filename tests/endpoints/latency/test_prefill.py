@@ -12,7 +12,9 @@ from endpoints.latency.served import ServedTraffic
 from endpoints.latency.slo.budgets import slos_of
 from endpoints.latency.slo.objectives import Objective
 from endpoints.latency.summary import endpoint_latency, replica_latency
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.figures import trends
+from gpulse.capacity.figures.traffic import TRAFFIC, refresh_traffic
 from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.common.histogram import Distribution, Histogram
 from gpulse.fleetfile.check_objectives import judge_objectives
@@ -32,6 +34,7 @@ def traffic(ttfts, bounds=VLLM_BOUNDS):
     [
         ([0.3] * 100, [0.3] * 100, 100, 0.6),
         ([0.26] * 100, [0.03] * 100, 0, 0.29),
+        ([0.42] * 100, [0.015] * 100, 0, 0.435),
         ([3] * 20, [0.03] * 100, 20, 0.63),  # the other requests went straight to decode
         ([3] * 95, [0.03] * 100, 100, 3.03),  # read a moment apart
         ([0.03] * 100, [0.03] * 90 + [200] * 10, 10, 20.057),
@@ -101,6 +104,10 @@ def test_a_breach_is_seen_everywhere(rig, ttfts, blames_prefill):
     fill_from_history([view], rig.now)
     filled = [point.endpoints[view.row.pk].ttft_p95_ms for point in trends.stored_points(rig.now).values()]
     assert filled and min(filled) >= 1000 * sum(ttfts)
+
+    refresh_traffic(load_snapshot(rig.now))
+    exported = {(name, percent): seconds for name, percent, seconds in TRAFFIC.load(rig.now)[view.row.pk].percentiles}
+    assert exported["ttft", 95] == pytest.approx(sum(ttfts), rel=0.3)
 
     [slo] = slos_of([view.row], start, rig.now)
     assert (slo.events, slo.bad_events, slo.is_met, slo.is_estimate) == (180, 180, False, True)
