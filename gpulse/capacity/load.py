@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from math import isnan
 from typing import NamedTuple
 
 import numpy as np
@@ -139,7 +140,8 @@ def _iter_loads(
 
 def _first_check_ms(checks: list[Rollup], start_ms: int) -> int | None:
     firsts = [(rollup.windows[0], rollup.columns[FIRST][0]) for rollup in checks if len(rollup.windows)]
-    return min((start_ms + int(window * WINDOW_MS + 1000 * np.nan_to_num(at)) for window, at in firsts), default=None)
+    offsets_ms = (window * WINDOW_MS + (0 if isnan(seconds) else 1000 * seconds) for window, seconds in firsts)
+    return min((start_ms + int(offset_ms) for offset_ms in offsets_ms), default=None)
 
 
 def _measured_over_range(queue: Rollup, checks: list[tuple[Replica, Rollup]], length: int) -> _Measured:

@@ -1,16 +1,16 @@
 """Computes usage: the GPU-hours and tokens of each ten-minute window, before prices and labels are applied."""
 
 import json
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from itertools import count
+from itertools import compress, count
 from typing import NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from endpoints.models import Endpoint
@@ -76,11 +76,11 @@ class Usage:
         """Encode the rows that are not all zero, as lines of JSON, an empty line and then the cells."""
         used = np.flatnonzero(self.cells.any(axis=1))
         lines = [json.dumps([self.start_ms, self.step_ms, self.cells.shape[1]]), *(self.keys[row] for row in used)]
-        return zlib.compress("\n".join([*lines, "\n"]).encode() + self.cells[used].astype("<f8").tobytes(), level=1)
+        return isal_zlib.compress("\n".join([*lines, "\n"]).encode() + self.cells[used].astype("<f8").tobytes())
 
     @classmethod
     def decode(cls, data: bytes | memoryview) -> "Usage":
-        text, _, cells = zlib.decompress(data).partition(b"\n\n")
+        text, _, cells = isal_zlib.decompress(data).partition(b"\n\n")
         header, *keys = text.decode().split("\n")
         start_ms, step_ms, length = json.loads(header)
         return cls(start_ms, step_ms, keys, np.frombuffer(cells, "<f8").reshape(len(keys), length))
@@ -96,8 +96,7 @@ def add_up(parts: Iterable[Usage], start_ms: int, end_ms: int, period_ms: int) -
     keys = json.loads(f"[{','.join(rows)}]")
     return {
         UsageKey(measure, basis, Holding(*holding), *rest): row
-        for (measure, basis, holding, *rest), row in zip(keys, cells, strict=True)
-        if row.any()
+        for (measure, basis, holding, *rest), row in compress(zip(keys, cells, strict=True), cells.any(axis=1))
     }
 
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from operator import itemgetter
 
 import numpy as np
 from django.db import transaction
@@ -25,7 +27,7 @@ class Rollup:
     def __init__(self, tables: list[Table], names: Sequence[str], start_ms: int, end_ms: int) -> None:
         """Merge tables that have only the time column and `names`. The first table to have a window wins."""
         rows = {name: row for row, name in enumerate([AT, *names])}
-        ends = np.cumsum([0, *(table.length for table in tables)]).tolist()
+        ends = list(accumulate((table.length for table in tables), initial=0))
         cells = np.full((len(rows), ends[-1]), np.nan)
         for table, begin, end in zip(tables, ends, ends[1:], strict=False):
             cells[[rows[name] for name in table.names], begin:end] = np.where(table.known, table.cells, np.nan)
@@ -51,7 +53,10 @@ class RollupReader:
             by_series: dict[str, list[points.Point]] = defaultdict(list)
             for row in bulk.read(fresh.values_list("series", *points.FIELDS)):
                 by_series[row[0]].append(row[1:])
-            for name, data in bulk.read(days.filter(series__in=batch).values_list("series", "data")):
+            stored = bulk.read(days.filter(series__in=batch).values_list("start_ms", "series", "data"))
+            for block_ms, name, data in sorted(stored, key=itemgetter(0)):
+                if block_ms <= start_ms:  # a block ends where the next begins, so the earlier ones are out of range
+                    self._blocks[name].clear()
                 self._blocks[name].append(data)
             longest = max(map(len, by_series.values()), default=1)
             for group in _batches(list(by_series), max(1, _POINTS_PER_TABLE // longest)):
