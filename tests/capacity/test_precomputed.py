@@ -14,6 +14,7 @@ from endpoints.service import update_endpoint
 from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity import precomputed
 from gpulse.capacity.cost import gpu_time
+from gpulse.capacity.cost.api import CostQuery, current_cost_report
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.report import cost_report
 from gpulse.capacity.figures.sizings import current_spare, refresh_sizings
@@ -174,6 +175,31 @@ def test_a_replica_without_metrics_is_charged_and_only_its_windows_are_left_out_
 
     assert pair(7, 1) == (6, 720_000, pytest.approx(2 / 0.72, 1e-5))
     assert pair(3, 4.2) == (4, 720_000, None)
+
+
+def test_a_cost_report_up_to_now_ends_at_the_last_precomputed_window(fleet):
+    def span(**query):
+        report = current_cost_report(CostQuery(**query), with_spare=False)
+        return report.start, report.end
+
+    now, day = fleet.now, timedelta(days=1)
+    until, minute_ago = now.replace(minute=10), now - timedelta(minutes=1)
+    assert span(range="1d")[1] == now
+    precompute(fleet)
+    assert span(range="1d") == (until - day, until)
+    assert span(start=until - 2 * day) == (until - 2 * day, until)
+    assert span(month=f"{now:%Y-%m}")[1] == until
+    assert span(start=until)[1] == span(end=minute_ago)[1] == now
+    fleet.now += timedelta(minutes=15)
+    assert span(range="1d")[1] == fleet.now
+
+
+def test_a_new_server_shows_its_cost_before_any_of_it_is_precomputed(fleet):
+    Block.objects.all().delete()
+    fleet.now -= timedelta(minutes=8)
+    precompute(fleet)
+    report = current_cost_report(CostQuery(), with_spare=False)
+    assert (report.end, report.total.hours > 0) == (fleet.now, True)
 
 
 def test_a_request_writes_nothing(fleet):

@@ -9,8 +9,10 @@ from django.utils import timezone
 from ninja import Query, Router
 from pydantic import AfterValidator, BaseModel
 
+from endpoints.snapshot import FleetSnapshot
 from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.known_names import KnownNames
+from gpulse.capacity.cost.daily_usage import precomputed_until
 from gpulse.capacity.cost.price_warnings import price_warnings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.report import cost_report
@@ -49,9 +51,22 @@ def current_cost_report(query: CostQuery, *, with_spare: bool = True) -> CostRep
     if end - start > MAX_SPAN:
         raise InputError(f"start must be at most {MAX_SPAN.days}d before end")
     snapshot, prices = load_snapshot(now), Prices.load()
-    cost = cost_report(snapshot, prices, end - start, end)
+    cost = _precomputed_report(snapshot, prices, query) or cost_report(snapshot, prices, end - start, end)
     cost.spare = current_spare(snapshot, prices) if with_spare else []
     return cost
+
+
+def _precomputed_report(snapshot: FleetSnapshot, prices: Prices, query: CostQuery) -> CostReport | None:
+    """End a span that runs up to now at the newest precomputed window, since the minutes after it are slow to add.
+
+    Return None if there is no such window in the span, or if nothing was used by then, as on a new server.
+    """
+    start, end = query.past_span(snapshot.now)
+    if end < snapshot.now or (until := precomputed_until(snapshot.now)) is None or until <= start:
+        return None
+    start, end = query.past_span(until)
+    cost = cost_report(snapshot, prices, end - start, end)
+    return cost if cost.total.hours else None
 
 
 @router.get("/cost", response=CostReport)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
-from django.db.models import Min
+from django.db.models import Max, Min
 
 from endpoints.history_import.store import ImportVersions
 from endpoints.snapshot import FleetSnapshot
@@ -30,6 +30,7 @@ _DAYS_PER_BATCH = 7
 _SETTLING = timedelta(seconds=MAX_INTERVAL_SECONDS + 60)
 # History can arrive late, so a finished day is computed again each time that its age has grown by this factor.
 _BACKOFF = 12
+_MAX_LAG = timedelta(minutes=20)  # a longer one means that the job has stopped
 
 
 def usage_between(
@@ -38,6 +39,14 @@ def usage_between(
     """Return the usage in each period. `start` must be the start of a window, and `end` the end of one, or now."""
     start_ms, end_ms, period_ms = to_ms(start), to_ms(end), 1000 * period_seconds
     return add_up(_parts(snapshot, start_ms, end_ms, period_ms), start_ms, end_ms, period_ms)
+
+
+def precomputed_until(now: datetime) -> datetime | None:
+    """Return the end of the newest stored window, or None if there is no recent one, as in a small fleet."""
+    results = PrecomputedResult.objects.filter(key__startswith=_KEY_PREFIX, computed_at__lte=now)
+    computed_at = results.aggregate(newest=Max("computed_at"))["newest"]
+    until = _moment(_settled_until_ms(computed_at)) if computed_at else None
+    return until if until and now - until <= _MAX_LAG else None
 
 
 def _parts(snapshot: FleetSnapshot, start_ms: int, end_ms: int, period_ms: int) -> Iterator[Usage]:
