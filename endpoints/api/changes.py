@@ -10,8 +10,6 @@ from django.utils import timezone
 from ninja import Query, Router, Status
 from ninja.errors import HttpError
 
-from endpoints.changes.result import Figures, LoadChart
-from endpoints.changes.schemas import ChangeDetail, ChangeOut, MarkerIn, RelatedChange
 from endpoints.models import Change, Endpoint
 from gpulse.common.names import TextLine
 from gpulse.core.api.label_filter import LabelQuery
@@ -21,6 +19,7 @@ from gpulse.core.db.row_locks import lock_against_deletion
 from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
+from gpulse.protocol.changes import ChangeDetail, ChangeOut, Figures, LoadChart, MarkerIn, RelatedChange
 
 router = Router(tags=["endpoints"])
 _MAX_DEPLOY_CHANGES = 50

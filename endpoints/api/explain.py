@@ -9,12 +9,12 @@ from ninja.errors import HttpError
 from pydantic import Field
 
 from endpoints.latency.explain.load import explain_span
-from endpoints.latency.explain.result import Explanation
 from endpoints.snapshot_loader import load_snapshot, retired_view
 from gpulse.common.durations import Duration
 from gpulse.common.errors import InputError
 from gpulse.common.names import TextLine
 from gpulse.core.timeseries.query import TimeRange
+from gpulse.protocol.explanation import Explanation
 
 router = Router(tags=["endpoints"])
 _MAX_SPAN = timedelta(days=366)

@@ -6,12 +6,13 @@ from datetime import datetime, timedelta
 
 from django.db import transaction
 
-from endpoints.changes.result import Assessment, Verdict
+from endpoints.changes.result import Assessment
 from endpoints.changes.rollout import MARKER, MARKER_DELAY, RESTART, Rollout, is_marker_only
 from endpoints.latency.model.samples import WARM_UP
 from endpoints.models import Change, Deploy, Endpoint
 from endpoints.snapshot import EndpointView
 from gpulse.core.db.row_locks import lock_against_deletion
+from gpulse.protocol.changes import Verdict
 
 _TOGETHER = timedelta(seconds=30)
 MAX_PAUSE = timedelta(minutes=10)  # between two steps of a rollout, or between a rollout and its marker

@@ -8,11 +8,11 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.changes.result import Verdict
 from endpoints.changes.rollout import Rollout
 from endpoints.latency.history import serving_replicas
 from endpoints.latency.model.samples import WARM_UP, LoadSamples, load_samples, without_warm_up
 from endpoints.models import Change, Deploy
+from gpulse.protocol.changes import Verdict
 
 _LOOKBACK = timedelta(minutes=30)
 _QUIET_LOOKBACK = timedelta(hours=2)  # for an endpoint that had few requests

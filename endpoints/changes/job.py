@@ -10,7 +10,7 @@ from django.utils import timezone
 from endpoints.changes.grouping import MAX_PAUSE, group_changes
 from endpoints.changes.judging import DeployJudge
 from endpoints.changes.recovery import is_over
-from endpoints.changes.result import REGRESSIONS, Regression, Verdict
+from endpoints.changes.result import REGRESSIONS, Regression
 from endpoints.changes.rollout import MARKER, RESTART, Rollout, is_marker_only
 from endpoints.changes.verdict import PLANNED_LOOK, look_interval
 from endpoints.models import Change, Deploy, Endpoint
@@ -19,6 +19,7 @@ from endpoints.snapshot_loader import load_snapshot
 from gpulse.common.durations import describe_duration
 from gpulse.core.db.locks import exclusive
 from gpulse.core.db.row_locks import lock_against_deletion
+from gpulse.protocol.changes import Verdict
 
 logger = logging.getLogger(__name__)
 

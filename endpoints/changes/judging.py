@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from endpoints.changes.history import DeployHistory, as_if_uncached, of_replicas, switches_prefix_cache
 from endpoints.changes.like_load import load_points
-from endpoints.changes.result import Assessment, Figure, Figures, LoadChart, Verdict
+from endpoints.changes.result import Assessment
 from endpoints.changes.rollout import (
     MARKER,
     MARKER_DELAY,
@@ -21,6 +21,7 @@ from endpoints.models import Change, Deploy, Endpoint, Replica, State
 from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.status import AVAILABLE_STATES, READY_STATES
 from gpulse.common.durations import describe_duration
+from gpulse.protocol.changes import Figure, Figures, LoadChart, Verdict
 
 PASSING = (Verdict.BETTER, Verdict.UNCHANGED)
 _SETTLED = timedelta(minutes=2)  # since the last step of a rollout

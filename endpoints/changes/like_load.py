@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from endpoints.changes.result import LoadPoint
 from endpoints.latency.model.comparison import Ratio, compare
 from endpoints.latency.model.offered_load import Latency
 from endpoints.latency.model.samples import LoadSamples
+from gpulse.protocol.changes import LoadPoint
 
 _STILL_RUNNING_SECONDS = 60
 _MAX_POINTS = 60

@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 from endpoints.changes.history import DeployHistory, as_if_uncached
 from endpoints.changes.like_load import compare_setups
 from endpoints.changes.recording import current_traits
-from endpoints.changes.result import Figure, Verdict
 from endpoints.changes.rollout import Rollout, changes_prefix_cache
 from endpoints.changes.verdict import LATENCIES, MIN_KV_LOSS, MIN_LOSS, errors_figure
 from endpoints.latency.model.comparison import Ratio
@@ -15,6 +14,7 @@ from endpoints.latency.model.samples import WARM_UP, LoadSamples, load_samples
 from endpoints.models import Change, Deploy
 from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.status import AVAILABLE_STATES
+from gpulse.protocol.changes import Figure, Verdict
 
 _RECENT = timedelta(minutes=5)
 _MIN_REQUESTS = 20

@@ -1,59 +1,10 @@
-"""What is stored and shown about a deploy's effect."""
+"""What is stored about a deploy's effect."""
 
 from datetime import datetime
-from enum import StrEnum
-from typing import Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
-FigureName = Literal["ttft", "itl", "errors", "kv_capacity"]
-FIGURE_TITLES: dict[FigureName, str] = {"ttft": "TTFT", "itl": "ITL", "errors": "Errors", "kv_capacity": "KV capacity"}
-
-
-class Verdict(StrEnum):
-    BETTER = "better"
-    WORSE = "worse"
-    UNCHANGED = "unchanged"
-    UNDECIDED = "undecided"
-
-
-class Figure(BaseModel):
-    """One quantity before and after a change, with the size of the difference and its interval."""
-
-    verdict: Verdict = Verdict.UNDECIDED
-    unit: Literal["ms", "%", "tokens"] = Field(description="Of `before` and `after`")
-    before: float | None = Field(None, description="A latency is the mean that was expected at the later load")
-    after: float | None = None
-    change_percent: float | None = Field(None, description="For errors, in percentage points")
-    low_percent: float | None = None
-    high_percent: float | None = None
-    reason: str | None = Field(None, description="Why it could not be compared")
-
-
-class Figures(BaseModel):
-    ttft: Figure = Figure(unit="ms")
-    itl: Figure = Figure(unit="ms")
-    errors: Figure = Figure(unit="%")
-    kv_capacity: Figure = Figure(unit="tokens")
-
-    def by_name(self) -> dict[FigureName, Figure]:
-        return {name: getattr(self, name) for name in FIGURE_TITLES}
-
-
-class LoadPoint(BaseModel):
-    """The mean latencies of one replica in one step of time."""
-
-    concurrency: float = Field(description="Requests running on the replica")
-    requests: float
-    ttft_ms: float | None
-    itl_ms: float | None
-
-
-class LoadChart(BaseModel):
-    """Latency against load, with the old setup and with the new one."""
-
-    before: list[LoadPoint] = []
-    after: list[LoadPoint] = []
+from gpulse.protocol.changes import Figures, Verdict
 
 
 class Assessment(BaseModel):

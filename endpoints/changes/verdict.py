@@ -11,12 +11,13 @@ from datetime import timedelta
 import numpy as np
 
 from endpoints.changes.like_load import compare_setups
-from endpoints.changes.result import FIGURE_TITLES, Assessment, Figure, FigureName, Figures, Verdict
+from endpoints.changes.result import Assessment
 from endpoints.latency.explain.steps import Array
 from endpoints.latency.model.comparison import Ratio
 from endpoints.latency.model.offered_load import Latency
 from endpoints.latency.model.samples import WARM_UP, LoadSamples
 from gpulse.common.durations import describe_ms
+from gpulse.protocol.changes import FIGURE_TITLES, Figure, FigureName, Figures, Verdict
 
 # These count from the first request that the new setup served.
 FIRST_LOOK = timedelta(minutes=3)

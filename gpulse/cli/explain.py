@@ -6,13 +6,13 @@ from urllib.parse import urlencode
 
 from pydantic import ValidationError
 
-from endpoints.latency.explain.result import Explanation
 from gpulse.cli.remote import api_error, call_api
 from gpulse.cli.text import hanging_indent
 from gpulse.clients.http import one_line
 from gpulse.common.durations import describe_ms
 from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.common.tables import format_table
+from gpulse.protocol.explanation import Explanation
 
 _MAX_TEXT = 2000
 

@@ -99,6 +99,9 @@ def check_agent_commands(agent, server):
     assert "--model" in agent.call("fit", "--gpu", "H100").stderr
     assert '"side": "node"' in agent.call("doctor", "node", "--json", "--server", server.url).stdout
     assert "gpu-1" in agent.call("status", "--server", server.url, env={"GPULSE_TOKEN": server._token}).stdout
+    for command in ("verdict", "explain"):
+        unknown = agent.call(command, "chat", "--server", server.url, env={"GPULSE_TOKEN": server._token})
+        assert "no endpoint" in unknown.stderr, unknown.stderr
     for command, advice in (("export", "where the server is installed"), ("bench", "the extra `bench`")):
         refused = agent.call(command)
         assert (refused.returncode, advice in refused.stderr) == (2, True), refused.stderr

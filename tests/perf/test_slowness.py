@@ -3,7 +3,7 @@ from typing import get_args
 
 import pytest
 
-from endpoints.latency.explain.result import CauseCode
+from gpulse.protocol.explanation import CauseCode
 from tools.perf.slowness.cases import load_traces
 from tools.perf.slowness.injections import INJECTIONS, UNCHANGED, draw
 from tools.perf.slowness.runs import Run, play

@@ -4,8 +4,9 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from endpoints.changes.result import Assessment, Figure, Figures, LoadChart, LoadPoint
+from endpoints.changes.result import Assessment
 from endpoints.models import Change, Deploy, Endpoint
+from gpulse.protocol.changes import Figure, Figures, LoadChart, LoadPoint
 
 FIGURES = Figures(
     itl=Figure(verdict="worse", unit="ms", before=20, after=30.4, change_percent=52, low_percent=47.6, high_percent=56),

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from endpoints.latency.explain.detection import SLIGHT_RISE, Latency
 from endpoints.latency.explain.figures import Figures
-from endpoints.latency.explain.result import CauseCode, PhaseName
 from endpoints.latency.explain.signals import Signals, clock_drop, growth
+from gpulse.protocol.explanation import CauseCode, PhaseName
 
 Weights = dict[CauseCode, float]
 Key = TypeVar("Key")

@@ -9,11 +9,11 @@ from endpoints.latency.explain import advice
 from endpoints.latency.explain import evidence as lines
 from endpoints.latency.explain.attribution import is_limit_lowered
 from endpoints.latency.explain.evidence import MAX_NAMED, describe_seconds
-from endpoints.latency.explain.result import CauseCode, SlownessCause
 from endpoints.latency.explain.signals import CONCURRENCY_FLAG, Signals
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.changes import Advice, SettingValue
 from gpulse.diagnosis.engine_flags import engine_flag_name
+from gpulse.protocol.explanation import CauseCode, SlownessCause
 
 THROTTLED_FIX = (
     "Check that node's cooling, its power supplies and its power limit. Meanwhile, send the traffic to other GPUs."

@@ -24,9 +24,9 @@ from endpoints.latency.explain.detection import (
 from endpoints.latency.explain.evidence import describe_seconds
 from endpoints.latency.explain.figures import Figures
 from endpoints.latency.explain.inputs import Comparison, GpuReadings
-from endpoints.latency.explain.result import Explanation, PhaseChange, PhaseName
 from endpoints.latency.explain.signals import Signals
 from endpoints.latency.explain.steps import Steps
+from gpulse.protocol.explanation import Explanation, PhaseChange, PhaseName
 
 _LATENCY_NAMES: dict[Latency, str] = {"ttft": "TTFT", "queue": "queue time", "itl": "ITL", "e2e": "end-to-end latency"}
 _PHASE_NAMES: dict[PhaseName | None, str] = {

@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.latency.explain.result import PhaseName
 from endpoints.latency.explain.steps import Array, Ratio, Steps
 from gpulse.clients.metrics import HistogramName
+from gpulse.protocol.explanation import PhaseName
 
 _MIN_WAITING = 0.5  # the mean number of waiting requests at which a step counts as having a queue
 _ASSUMED_DRAFT_TOKENS = 3

@@ -10,7 +10,6 @@ from endpoints.latency.explain.core import SpanAnalysis
 from endpoints.latency.explain.detection import Latency, onset_of
 from endpoints.latency.explain.gpu_history import Span, gpu_histories
 from endpoints.latency.explain.inputs import Comparison, GpuHistory, ReplicaHistory
-from endpoints.latency.explain.result import Explanation
 from endpoints.latency.explain.steps import Steps
 from endpoints.latency.explain.traffic_history import SteppedTraffic, TrafficLoader
 from endpoints.latency.history import added_prefill_replicas, serving_replicas
@@ -19,6 +18,7 @@ from endpoints.snapshot import EndpointView
 from fleet.models import Engine, Node
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch
+from gpulse.protocol.explanation import Explanation
 
 _MAX_NODES = 8  # whose GPUs' history is read
 _MAX_CHANGES = 20

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from endpoints.latency.explain.detection import Latency
 from endpoints.latency.explain.load import explain_slowdown
-from endpoints.latency.explain.result import Explanation
 from gpulse.alerts.models import Incident, PendingAlert
 from gpulse.alerts.rules.base import EVALUATION_INTERVAL, AlertFinding, Rule, RuleContext, RuleVerdict
 from gpulse.alerts.wording import describe_cause
+from gpulse.protocol.explanation import Explanation
 
 logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, RuleVerdict]]]

@@ -1,7 +1,6 @@
 """The interface of an alert rule: it reads a `RuleContext`, and returns a verdict for each of its subjects.
 
-A rule makes no queries, except for `memory-growth` after a backlog of reports.
-It may keep state between passes in `context.rule_state`. A finding that sets `slowdown` is
+A rule makes no queries. It may keep state between passes in `context.rule_state`. A finding that sets `slowdown` is
 explained from history afterwards, by `gpulse.alerts.evaluation.slowdowns`.
 """
 

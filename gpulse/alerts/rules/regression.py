@@ -1,11 +1,12 @@
 """`regression`: a deploy has made an endpoint worse at like load. `endpoints.changes.job` gives the verdict."""
 
-from endpoints.changes.result import FIGURE_TITLES, Regression, Verdict
+from endpoints.changes.result import Regression
 from endpoints.changes.verdict import describe_figure, describe_size, names_with
 from endpoints.snapshot import EndpointView
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_kinds import REGRESSION
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.protocol.changes import FIGURE_TITLES, Verdict
 
 _CAUSES = {"errors": "more-errors", "itl": "slower-itl", "ttft": "slower-ttft", "kv_capacity": "less-kv-capacity"}
 

@@ -7,8 +7,6 @@ from datetime import UTC, timedelta
 
 from pydantic import TypeAdapter, ValidationError
 
-from endpoints.changes.result import Verdict
-from endpoints.changes.schemas import ChangeDetail, MarkerIn
 from gpulse.cli.text import hanging_indent
 from gpulse.cli.verdict.sources import ChangeSource, LocalSource, RemoteSource
 from gpulse.cli.verdict.waiting import LatestChange, OneChange, is_decided, latest_change, wait_for_verdict
@@ -16,7 +14,8 @@ from gpulse.common.durations import parse_duration
 from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.common.names import Name
 from gpulse.common.tables import format_table, printable
-from gpulse.dashboard.verdict_table import figure_rows
+from gpulse.protocol.change_table import figure_rows
+from gpulse.protocol.changes import ChangeDetail, MarkerIn, Verdict
 
 _DEFAULT_TIMEOUT = "30m"
 _DEFAULT_MAX_AGE = "10m"

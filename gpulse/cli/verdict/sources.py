@@ -7,10 +7,10 @@ from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ValidationError
 
-from endpoints.changes.schemas import ChangeDetail, ChangeOut, MarkerIn
 from gpulse.cli.remote import UnavailableError, api_error, call_api, check_evaluation
 from gpulse.clients.http import Response
 from gpulse.common.errors import InputError
+from gpulse.protocol.changes import ChangeDetail, ChangeOut, MarkerIn
 
 Body = TypeVar("Body", bound=BaseModel)
 _RECENT_CHANGES = 100

@@ -6,13 +6,12 @@ from datetime import UTC, datetime, timedelta
 from time import monotonic, sleep
 from typing import Protocol
 
-from endpoints.changes.result import Verdict
-from endpoints.changes.schemas import ChangeDetail, ChangeOut
 from gpulse.cli.remote import UnavailableError
 from gpulse.cli.verdict.sources import ChangeSource
 from gpulse.common.durations import describe_duration, describe_precisely
 from gpulse.common.errors import InputError
 from gpulse.common.tables import printable
+from gpulse.protocol.changes import ChangeDetail, ChangeOut, Verdict
 
 _POLL_SECONDS = 3
 _MAX_OUTAGE_SECONDS = 180

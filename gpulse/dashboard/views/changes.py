@@ -5,7 +5,6 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
 
 from endpoints.api.changes import add_marker, change_detail
-from endpoints.changes.schemas import MarkerIn
 from endpoints.models import Endpoint
 from gpulse.alerts.models import Incident
 from gpulse.core.middleware.audit_middleware import set_audit_detail
@@ -14,6 +13,7 @@ from gpulse.core.models import Role
 from gpulse.dashboard.forms.marker import MarkerForm
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.views.live_pages import Context, LivePage, Query, verdict_context
+from gpulse.protocol.changes import MarkerIn
 
 
 def _change(fleet: Presenter, query: Query, id: int) -> Context:

@@ -14,7 +14,6 @@ from django.utils import timezone
 from django.utils.safestring import SafeString
 
 from endpoints.api.changes import change_detail
-from endpoints.changes.schemas import ChangeDetail
 from endpoints.latency.slo.budgets import Slo, slos_of
 from endpoints.latency.summary import endpoint_latency
 from endpoints.losses import has_acceptable_loss
@@ -38,8 +37,9 @@ from gpulse.dashboard.incident_groups import LIST_COLUMNS, IncidentGroup, group_
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.query_params import RANGES, range_length
 from gpulse.dashboard.silence_scope import describe_scope
-from gpulse.dashboard.verdict_table import figure_rows
 from gpulse.diagnosis.launch import format_command
+from gpulse.protocol.change_table import figure_rows
+from gpulse.protocol.changes import ChangeDetail
 
 Context = dict[str, Any]
 Query = Mapping[str, str]

@@ -19,7 +19,7 @@ import django
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 django.setup()
 
-from endpoints.changes.result import Verdict  # noqa: E402
+from gpulse.protocol.changes import Verdict  # noqa: E402
 from tests.support.shared import SHARED_DATA  # noqa: E402
 from tools.perf.regressions.runs import SCENARIOS, Run, play  # noqa: E402
 from tools.perf.slowness.cases import load_traces, seed_range  # noqa: E402

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from endpoints.changes.job import MAX_WAIT
-from endpoints.changes.result import Assessment, Verdict
+from endpoints.changes.result import Assessment
 from endpoints.changes.verdict import assess, kv_figure, look_interval
 from endpoints.latency.model.samples import LoadSamples, without_warm_up
 from endpoints.latency.served import ServedTraffic
+from gpulse.protocol.changes import Verdict
 from gpulse.simulator.batching.roofline import Roofline
 from gpulse.simulator.batching.traces import Request, with_prefixes
 from tests.support.load_samples import SampledReplica

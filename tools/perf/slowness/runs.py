@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from endpoints.latency.explain.load import explain_span
-from endpoints.latency.explain.result import Explanation
 from endpoints.latency.history import TrafficHistory
 from endpoints.snapshot import EndpointView
 from endpoints.snapshot_loader import load_snapshot
 from gpulse.common.histogram import Percentile
 from gpulse.core.timeseries import store
+from gpulse.protocol.explanation import Explanation
 from tests.support.replay import Replay
 from tests.support.rig import process
 from tools.perf.slowness.cases import DRAIN_SECONDS, Case, Fault

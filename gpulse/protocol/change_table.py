@@ -1,9 +1,9 @@
-"""The rows of a change's table of figures, as text. `gpulse verdict` prints them too, so this imports no Django."""
+"""The rows of a change's table of figures, as text, for the dashboard and `gpulse verdict`."""
 
 from typing import NamedTuple
 
-from endpoints.changes.result import FIGURE_TITLES, Figure, Figures
 from gpulse.common.durations import describe_ms
+from gpulse.protocol.changes import FIGURE_TITLES, Figure, Figures
 
 
 class FigureRow(NamedTuple):
