@@ -3,6 +3,7 @@ import tracemalloc
 import zlib
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
 from gpulse.core.tasks import run_throttled
-from gpulse.core.timeseries import codec, packing, store
+from gpulse.core.timeseries import codec, packing, rollups, store
 from gpulse.core.timeseries.codec import Table, decode, encode
 from gpulse.core.timeseries.points import table_of
 from gpulse.core.timeseries.query import MAX_POINTS, SeriesReader
@@ -244,3 +245,12 @@ def test_a_window_counts_as_packed_even_if_packing_stopped_after_its_last_batch(
     next(packing.steps(store.to_ms(end)))
     store.pack(end)
     assert packing.packed_until_ms() == store.to_ms(end)
+
+
+def test_rollups_are_read_from_any_window_of_a_day_that_is_in_two_blocks(db):
+    times_ms = store.to_ms(NOON) + WINDOW_MS * np.arange(-3, 3)
+    rollups.write("s", times_ms, {"v": np.arange(6.0)})
+    assert Block.objects.count() == 2
+    for first, start_ms in enumerate(times_ms.tolist()):
+        rollup = rollups.RollupReader(["s"], ["v"], start_ms, start_ms + 6 * WINDOW_MS).of("s")
+        assert rollup.columns["v"].tolist() == list(range(first, 6))
