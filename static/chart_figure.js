@@ -6,6 +6,7 @@
 //   data-optional   hides the figure while it has no value
 //   data-objective  draws a horizontal line at this value, labelled `data-objective-name`
 //   data-latency    adds this latency's percentiles over the whole span
+import { cancelDrawing, drawSoon } from "./draw_queue.js";
 import { element } from "./elements.js";
 import { axisOf, CONFIG, colour, formatValue, layout } from "./plots.js";
 import { zoomTo } from "./zoom.js";
@@ -14,6 +15,8 @@ const MORE_COLOURS = ["#cf5c8a", "#2597a6", "#a3873b", "#7f8b99"];
 const CURRENT_STEPS = 2.5; // a value is current for this many of its line's steps
 const MIN_CURRENT_MS = 90_000;
 const MAX_BARS = 120;
+const MAX_LEGEND_LENGTH = 64; // in characters; a longer legend would leave no room for the lines
+const MAX_KEY_ITEMS = 16;
 const RECENT_MS = 23 * 3_600_000;
 const MAX_SPAN_WITH_SECONDS_MS = 300_000;
 
@@ -56,18 +59,26 @@ function stepMs({ times }, shown) {
 // Returns the line's value at the end of the span, or null if the line stopped before that.
 function currentValue(line, shown) {
   const index = line.values.findLastIndex((value, at) => value !== null && line.times[at] <= shown.endMs);
-  const maxAgeMs = Math.max(CURRENT_STEPS * stepMs(line, shown), shown.requestedMs / MAX_BARS, MIN_CURRENT_MS);
+  const maxAgeMs = Math.max(CURRENT_STEPS * stepMs(line, shown), (CURRENT_STEPS * shown.requestedMs) / MAX_BARS, MIN_CURRENT_MS);
   return index >= 0 && shown.endMs - line.times[index] <= maxAgeMs ? line.values[index] : null;
+}
+
+function swatch(line) {
+  const mark = element("i");
+  mark.style.background = line.colour;
+  return mark;
+}
+
+// Returns the items of a legend that is too long to go inside the chart.
+function keyItems(lines) {
+  const items = lines.slice(0, MAX_KEY_ITEMS).map((line) => element("span", {}, swatch(line), `${line.name} `));
+  return lines.length > items.length ? [...items, element("span", {}, `and ${lines.length - items.length} more`)] : items;
 }
 
 // Returns the items that show the figure's current values. For named lines they are also the legend.
 function currentItems(settings, lines, shown) {
   const { names, unit, objective, objectiveName } = settings;
-  const named = (line) => {
-    const swatch = element("i");
-    swatch.style.background = line.colour;
-    return element("span", {}, swatch, `${line.name} `, element("b", {}, formatValue(currentValue(line, shown), unit)), " ");
-  };
+  const named = (line) => element("span", {}, swatch(line), `${line.name} `, element("b", {}, formatValue(currentValue(line, shown), unit)), " ");
   const items = names ? lines.map(named) : [element("b", {}, describeCurrent(settings, lines, shown))];
   if (objective) items.push(element("span", { className: "muted" }, element("i", { className: "dashed" }), `${objectiveName} ${formatValue(Number(objective), unit)}`));
   return items;
@@ -100,7 +111,7 @@ function traceOf(line, axis, { stacked }, shown, hasName) {
     // A point's time is the end of its step, and steps were longer while the interval was.
     const usualMs = stepMs(line, shown);
     const width = line.times.map((time, index) => (line.values[index - 1] == null ? usualMs : time - line.times[index - 1]));
-    return { ...trace, type: "bar", width, offset: width.map((ms) => -ms), marker: { color: line.colour, line: { width: 0 } } };
+    return { ...trace, type: "bar", width, offset: width.map((ms) => -ms), marker: { color: line.colour, opacity: 0.6, line: { width: 0 } } };
   }
   // A point between two gaps has no line to show it.
   const marker = { size: line.values.map((_, index) => (isAlone(line.values, index) ? 4 : 0)), line: { width: 0 } };
@@ -127,30 +138,39 @@ function objectiveTrace(value, shown) {
   };
 }
 
-// `marks` have `at_ms`, `text` and the `style` to draw them in.
-export function drawFigure(figure, shown, marks) {
+// `marks` have `at_ms`, `text` and the `style` to draw them in. With `isRefresh`, a chart off the screen is redrawn later.
+export function drawFigure(figure, shown, marks, { isRefresh }) {
   const settings = figure.dataset;
   const all = shownLines(figure, shown);
   const lines = worthDrawing(all, settings);
   if (!figure.querySelector(".plot")) {
     figure.append(element("p", { className: "current" }), element("div", { className: "plot" }), element("i", { className: "cursor", hidden: true }));
+    figure.append(element("p", { className: "line-key muted" }));
     if (settings.latency) figure.append(element("p", { className: "whole-span muted" }));
   }
   const plot = figure.querySelector(".plot");
   figure.hidden = !lines.length && settings.optional !== undefined;
   figure.querySelector(".current").replaceChildren(...(lines.length ? currentItems(settings, lines, shown) : []));
+  const needsLegend = all.length > 1 && !settings.names;
+  const hasKey = needsLegend && lines.map((line) => line.name).join("").length > MAX_LEGEND_LENGTH;
+  figure.querySelector(".line-key").replaceChildren(...(hasKey ? keyItems(lines) : []));
   if (!lines.length) {
+    cancelDrawing(plot);
     Plotly.purge(plot);
     Object.assign(plot, { className: "plot blank", role: null, ariaLabel: null, textContent: "Nothing was recorded in this range." });
     return;
   }
   if (settings.latency) figure.querySelector(".whole-span").textContent = describeWholeSpan(settings.latency, shown.latency);
-  const isNew = !plot.data;
-  if (isNew) Object.assign(plot, { className: "plot", role: "img", textContent: "" });
+  if (!plot.data) Object.assign(plot, { className: "plot", role: "img", textContent: "" });
   plot.ariaLabel = `${figure.querySelector("figcaption").textContent}: ${describeRange(lines, settings.unit)}`;
+  const options = { hasNames: all.length > 1, hasLegend: needsLegend && !hasKey };
+  drawSoon(plot, () => drawPlot(plot, lines, settings, shown, marks, options), { isLazy: isRefresh && Boolean(plot.data) });
+}
 
+function drawPlot(plot, lines, settings, shown, marks, { hasNames, hasLegend }) {
+  const isNew = !plot.data;
   const axis = axisOf(lines.flatMap((line) => line.values), settings.unit);
-  const traces = lines.map((line) => traceOf(line, axis, settings, shown, all.length > 1));
+  const traces = lines.map((line) => traceOf(line, axis, settings, shown, hasNames));
   if (settings.objective) traces.push(objectiveTrace(settings.objective / axis.size, shown));
   const { toAxis, fromAxis } = shown.clock;
   const chartLayout = layout({
@@ -159,7 +179,7 @@ export function drawFigure(figure, shown, marks) {
     yaxis: { ticksuffix: axis.unit && ` ${axis.unit}`, nticks: 5 },
     uirevision: true,
     barmode: "stack",
-    showlegend: all.length > 1 && !settings.names,
+    showlegend: hasLegend,
     shapes: marks.map(({ at_ms: at, style }) => ({
       type: "line", x0: toAxis(at), x1: toAxis(at), yref: "paper", y0: 0, y1: 1,
       line: { width: 1, dash: "dot", color: colour(style.colour) },

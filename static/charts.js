@@ -43,7 +43,9 @@ export async function drawCharts() {
     // A history that is shorter than the range fills the chart, instead of being a sliver at its edge.
     const leading = [...container.querySelectorAll("figure")].flatMap((figure) => linesFor(figure, history.lines));
     const startMs = Math.min(history.end_ms - 120_000, ...leading.flatMap((line) => line.times_ms.slice(0, 1)));
+    const isRefresh = shown?.query === location.search;
     shown = {
+      query: location.search,
       lines: history.lines,
       latency: history.latency,
       labels: new Map(Object.entries(history.labels ?? {})),
@@ -52,7 +54,7 @@ export async function drawCharts() {
       ...(span ?? { startMs, endMs: history.end_ms }),
     };
     shown.clock = axisClock(shown);
-    drawShown();
+    drawShown({ isRefresh });
     scrollToCharts({ isDrawn: true });
   } catch (error) {
     console.warn("The charts were not refreshed:", error);
@@ -65,12 +67,12 @@ async function read(url, span) {
   return response.json();
 }
 
-function drawShown() {
+function drawShown({ isRefresh = false } = {}) {
   const container = document.querySelector("[data-history]");
   if (!container || !shown) return;
   const marks = shown.marks.filter((mark) => mark.at_ms >= shown.startMs && mark.at_ms <= shown.endMs);
   describe(container, marks);
-  for (const figure of document.querySelectorAll("figure[data-metric]")) drawFigure(figure, shown, marks);
+  for (const figure of document.querySelectorAll("figure[data-metric]")) drawFigure(figure, shown, marks, { isRefresh });
 }
 
 function describe(container, marks) {
@@ -104,7 +106,7 @@ function moveCursor({ target, clientX }) {
 
 document.addEventListener("pointermove", moveCursor);
 document.addEventListener("visibilitychange", drawCharts);
-document.addEventListener("themechange", drawShown);
+document.addEventListener("themechange", () => drawShown());
 document.addEventListener("zoom", () => {
   lastRequestMs = 0;
   drawCharts();

@@ -150,11 +150,13 @@ def explain_the_stuck_queue_and_the_crash_loops(page):
 def zoom_in_on_a_crash(page):
     page.goto("/nodes/sim-a10g")
     expect(page.locator(".chart-bar")).to_contain_text("incident opened")
+    expect(page.locator(".nsewdrag")).to_have_count(page.locator("figure[data-metric]").count())
     area = page.locator(".nsewdrag").first
     area.hover()
     expect(page.locator(".cursor:visible")).to_have_count(page.locator("figure[data-metric]").count() - 1)
 
     def spans():
+        expect(page.locator(".plot[aria-busy]")).to_have_count(0)
         return set(page.locator(".plot").evaluate_all("(plots) => plots.map((plot) => plot.layout.xaxis.range.join())"))
 
     box = area.bounding_box()
