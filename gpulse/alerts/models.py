@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from gpulse.alerts.matchers import Matcher
 from gpulse.alerts.rule_kinds import EXIT_RULES
-from gpulse.alerts.wording import adds_to_title, describe_cause, first_action_of, title_of
+from gpulse.alerts.wording import adds_to_title, command_in, describe_cause, first_action_of, title_of
 
 
 class Severity(models.TextChoices):
@@ -110,6 +110,10 @@ class Incident(models.Model):
     @property
     def summary_adds_to_title(self) -> bool:
         return adds_to_title(self.summary, self.title)
+
+    @property
+    def text_to_copy(self) -> str:
+        return self.snippet or command_in(self.fix)
 
     @property
     def first_action(self) -> str:

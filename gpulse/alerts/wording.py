@@ -15,12 +15,13 @@ _CODE_SPAN = re.compile(r"`[^`]*`")
 # Where a summary goes on from what is wrong to its details. "but" and "that" never end a title: the fault follows them.
 _DETAILS = re.compile(r"[:;] |\.(?: |$)|, (?:and|so|over) [a-z]| at this load")
 _PROCESS_DETAILS = re.compile(r" \((?:pid|port) [^()]*\)")
+_COMMAND = re.compile(r"\b[Rr]un `([^`]+)`")
 _EXPLANATION = re.compile(r"(?:An?|The|Its?|This|That|They|There) [^:;]*")
 # A first clause that is too long for a title -> its short form. The summary keeps what is left out.
 _SHORT_FORMS = [
     (re.compile(pattern), short_form)
     for pattern, short_form in {
-        r"^A worker of an engine that has ended .* on (\S+)$": r"An orphaned worker holds a GPU on \1",
+        r"^A worker of an engine that has ended .* on (\S+)$": r"Orphaned worker on \1",
         r"^(\d+) workers whose engine has ended .* on (\S+)$": r"\1 orphaned workers on \2",
         r" is slower than its peers? because .*": " gets too much traffic",
         r"( slower) than (?:its peers?|at its start|when gpulse .*)$": r"\1",
@@ -129,6 +130,11 @@ def first_action_of(fix: str) -> str:
             return fix[: end.end()]
         start = end.end()
     return fix
+
+
+def command_in(fix: str) -> str:
+    """Return the first command that the fix says to run, or an empty string."""
+    return found[1] if (found := _COMMAND.search(fix)) else ""
 
 
 def cause_in_sentence(code: str) -> str:

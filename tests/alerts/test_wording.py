@@ -28,7 +28,7 @@ BEGAN = datetime(2026, 3, 4, 3, 12, tzinfo=UTC)
         (
             "A worker of an engine that has ended still holds 41.0 GiB of GPU 3 on gpu-7",
             "gpu-7",
-            "An orphaned worker holds a GPU on gpu-7",
+            "Orphaned worker on gpu-7",
         ),
         ("chat's p95 time to first token (TTFT) is over its SLO of 500 ms", None, "chat's p95 TTFT is over its SLO"),
         (
@@ -82,6 +82,11 @@ def test_a_title_keeps_what_is_wrong_and_where(summary, node, title):
 )
 def test_a_first_action_is_whole_and_has_an_instruction(action, rest):
     assert first_action_of(action + rest) == action
+
+
+def test_a_fix_without_a_snippet_offers_its_command_to_copy():
+    assert Incident(fix="Raise `limit`. On NVIDIA, run `nvidia-smi -pl 350`.").text_to_copy == "nvidia-smi -pl 350"
+    assert Incident(fix="Raise `limit`.").text_to_copy == ""
 
 
 def test_a_cause_that_no_table_lists_is_still_given_in_words():
