@@ -3,7 +3,7 @@
 The cost therefore does not depend on the size of the fleet.
 """
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import AT, DAY_MS, WINDOW_MS
 
 _MEAN_FIELDS = ("utilization_percent",)
+
+
+def history_length(now: datetime) -> timedelta:
+    """Return how far back the stored totals go."""
+    days = Block.objects.filter(series=totals.SERIES, step_ms=WINDOW_MS).order_by("start_ms")
+    if (data := days.values_list("data", flat=True).first()) is None:
+        return timedelta(0)
+    now_ms = to_ms(now)
+    return timedelta(milliseconds=now_ms - int(blocks.read(data).integers(AT).min(initial=now_ms)))
 
 
 def fleet_history(start: datetime, end: datetime) -> History:

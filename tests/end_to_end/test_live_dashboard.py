@@ -19,7 +19,7 @@ def test_a_browser_sees_an_agents_reading_change_without_a_reload(gpulse, tmp_pa
     if transport == "celery":
         gpulse.use_redis_and_postgres()
     nvml = FakeNvml(tmp_path / "nvml")
-    nvml.set_gpus([card(used_mib=10240, temperature=41)])
+    nvml.set_gpus([card(used_mib=10240, temperature=41), card()])
     gpulse.serve("up", "--no-agent")
     gpulse.start_agent(nvml)
 
@@ -28,21 +28,21 @@ def test_a_browser_sees_an_agents_reading_change_without_a_reload(gpulse, tmp_pa
         overview_bytes = page.evaluate(BYTES_LOADED)
         tile = page.locator(f'[data-gpu="{default_uuid(0)}"]')
         expect(tile).to_contain_text("10.0/79.6 GiB")
-        nvml.set_gpus([card(used_mib=61440, temperature=77)])
+        nvml.set_gpus([card(used_mib=61440, temperature=77), card()])
         expect(tile).to_contain_text("60.0/79.6 GiB")
         expect(tile).to_contain_text("77°C")
         assert page.evaluate("window.sameDocument")
 
         tile.click()
-        expect(page.locator('[data-metric="temperature_celsius"] .scatterlayer .trace')).to_have_count(1)
-        expect(page.get_by_text("Compute capability")).to_be_visible()  # the link has opened the GPU's row
-        nvml.set_gpus([card(temperature=55)])
-        expect(page.locator("details.gpu")).to_contain_text("55°C")
-        expect(page.get_by_text("Compute capability")).to_be_visible()
+        expect(page.locator('[data-metric="temperature_celsius"] .scatterlayer .trace')).to_have_count(2)
+        expect(page.get_by_text("Compute capability").first).to_be_visible()  # the link has opened the GPU's row
+        nvml.set_gpus([card(temperature=55), card()])
+        expect(page.locator("details.gpu").first).to_contain_text("55°C")
+        expect(page.get_by_text("Compute capability").first).to_be_visible()
 
         assert 1_000_000 < overview_bytes + page.evaluate(BYTES_LOADED) < 1_550_000  # sign-in loaded the styles
         page.reload()
-        expect(page.locator('[data-metric="temperature_celsius"] .scatterlayer .trace')).to_have_count(1)
+        expect(page.locator('[data-metric="temperature_celsius"] .scatterlayer .trace')).to_have_count(2)
         assert page.evaluate(BYTES_LOADED) < 100_000
 
     node = gpulse.wait_for_item("nodes", name="gpu-1")
@@ -58,7 +58,7 @@ def test_a_page_says_it_is_stale_while_the_server_is_away_and_then_catches_up(gp
         expect(page.locator("[data-gpu]")).to_contain_text("35°C")
         server.send_signal(signal.SIGKILL)
         expect(page.get_by_role("alert")).to_contain_text(re.compile("Stale.*connection to gpulse is lost"))
-        nvml.set_gpus([card(temperature=66)])
+        nvml.set_gpus([card(temperature=66), card()])
 
         gpulse.serve("up", "--no-agent")
         expect(page.locator("[data-gpu]")).to_contain_text("66°C")
@@ -77,7 +77,7 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
     with signed_in_page(gpulse) as page:
         expect(page.locator("[data-gpu]")).to_contain_text("35°C")
         first_worker.send_signal(signal.SIGKILL)
-        nvml.set_gpus([card(temperature=66)])
+        nvml.set_gpus([card(temperature=66), card()])
         expect(page.locator("[data-gpu]")).to_contain_text("66°C")
 
         second_worker.terminate()

@@ -4,6 +4,7 @@ import csv
 from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from fleet.totals import fleet_history
 from gpulse.common.sizes import MIB
@@ -48,6 +49,15 @@ def test_totals_add_up_each_nodes_means_and_what_is_unknown_is_not_zero(rig):
         "utilization_percent": [45, None, None],
         "power_watts": [300, None, None],
     }
+
+
+@pytest.mark.parametrize(("hours", "shown"), [(0, "1h"), (3, "6h"), (50, "7d")])
+def test_the_page_opens_on_the_shortest_range_that_holds_the_history(rig, as_role, hours, shown):
+    if hours:
+        rig.now = timezone.now() - timedelta(hours=hours)
+        node_with(rig, "a", {}).send()
+        store.pack(rig.now + WINDOW)
+    assert f'fleet/history?range={shown}"' in as_role(Role.VIEWER).get("/history").text
 
 
 def test_late_reports_correct_the_totals_and_replayed_ones_change_nothing(rig):
@@ -98,5 +108,5 @@ def test_the_route_the_file_and_the_page_cost_the_same_for_any_fleet(rig, as_rol
     (row,) = csv.DictReader(viewer.get("/api/v1/history.csv?fleet=true&range=30d").text.splitlines())
     assert (float(row["gpus_reporting"]), float(row["power_watts"])) == (3, 30)
     assert viewer.get("/api/v1/history.csv?fleet=true&node=a").status_code == 400
-    for query, asked in (("", "30d"), ("?range=6h", "6h"), ("?range=soon", "30d")):
+    for query, asked in (("", "6h"), ("?range=30d", "30d"), ("?range=soon", "6h")):
         assert f'data-history="/api/v1/fleet/history?range={asked}"' in viewer.get(f"/history{query}").text
