@@ -164,4 +164,4 @@ def _still_well(members: Sequence[Incident], context: RuleContext) -> list[str]:
     live = sum(node.is_live(context.now) for node in context.nodes.values())
     serving = sum(view.row.state in AVAILABLE_STATES for view in context.endpoints.values())
     counts = [(live, len(context.nodes), "nodes report"), (serving, len(context.endpoints), "endpoints serve")]
-    return [f"Meanwhile {' and '.join(f'{count} of {total} {what}' for count, total, what in counts if total)}."]
+    return [f"Meanwhile {' and '.join(f'{count:,} of {total:,} {what}' for count, total, what in counts if total)}."]
