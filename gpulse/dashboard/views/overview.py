@@ -32,7 +32,7 @@ MAX_INCIDENTS = 15
 MAX_ENDPOINTS = 15
 MAX_NODES = 5
 MAX_DISCOVERIES = 3
-_MAX_ON_WALL = 6
+_WALL_ROWS = 16  # in the wall screen's left column, where an endpoint takes one row and an incident two
 _MAX_WORST_INCIDENTS = 5  # as many as fit the first screen
 
 
@@ -48,7 +48,9 @@ def _overview(fleet: Presenter, query: Query) -> Context:
     labelled = fleet.health.endpoints(params.labels)
     endpoints = [endpoint for endpoint in labelled if endpoint.level.matches(params.state)]
     nodes = fleet.health.nodes(params.labels, params.state)
-    shown = sorted(endpoints, key=lambda endpoint: endpoint.urgency)[: _MAX_ON_WALL if params.wall else MAX_ENDPOINTS]
+    incidents = _incidents(fleet, params)
+    max_shown = _WALL_ROWS - 2 * len(incidents["incidents"]) if params.wall else MAX_ENDPOINTS
+    shown = sorted(endpoints, key=lambda endpoint: endpoint.urgency)[:max_shown]
     unhealthy = sorted((node for node in nodes if node.level != "ok"), key=lambda node: node.level.rank)
     uptime = fleet.uptimes(range_length(params.range))
     endpoint_marks = "".join([endpoint.level[0] for endpoint in endpoints])
@@ -59,7 +61,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
     discoveries = [discovery for discovery in fleet.discoveries if discovery.engine.node_id in node_ids]
     return {
         **parsed.context,
-        **_incidents(fleet, params),
+        **incidents,
         "is_filtered": bool(params.label or params.state),
         "trends": trends,
         "figures": headline_figures(trends, [endpoint.view for endpoint in labelled]),
