@@ -96,7 +96,7 @@ def add_up(parts: Iterable[Usage], start_ms: int, end_ms: int, period_ms: int) -
     keys = json.loads(f"[{','.join(rows)}]")
     return {
         UsageKey(measure, basis, Holding(*holding), *rest): row
-        for (measure, basis, holding, *rest), row in compress(zip(keys, cells, strict=True), cells.any(axis=1))
+        for (measure, basis, holding, *rest), row in compress(zip(keys, cells, strict=True), np.any(cells, axis=1))
     }
 
 
