@@ -5,7 +5,7 @@ import pytest
 from django.utils import timezone
 from django.utils.html import strip_tags
 
-from endpoints.models import Endpoint
+from endpoints.models import Endpoint, UptimeInterval
 from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.models import Incident
 from gpulse.capacity.cost.prices import GpuPrice, Prices
@@ -14,8 +14,10 @@ from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.capacity.figures.trend_job import record_if_due
 from gpulse.capacity.figures.trends import EndpointPoint, GpuPoint, TrendPoint
 from gpulse.core.models import Role
+from gpulse.core.timeseries.store import to_ms
 from gpulse.dashboard.templatetags.figures import UNKNOWN
 from gpulse.dashboard.templatetags.sparkline import sparkline
+from tests.support.engine_process import deploy
 from tests.support.rig import gpu
 
 
@@ -98,6 +100,36 @@ def test_steps_before_the_first_point_come_from_history(rig):
     found, pk = trends.load_trends(rig.now), Endpoint.objects.get().pk
     assert found.of_endpoint("tokens", pk)[-4:] == [pytest.approx(500, rel=0.1)] * 4
     assert found.of_endpoint("serving", pk)[-2:] == [None, 1]
+
+
+def test_endpoints_serving_come_from_history_for_the_time_in_which_all_were_observed(rig):
+    rig.endpoint("chat", "a:8000")
+    rig.endpoint("code", "b:8000")
+    chat, code = Endpoint.objects.order_by("name")
+    for endpoint, kind, start, end in ((chat, "up", -9, 0), (code, "down", -4, -2), (code, "up", -2, 0)):
+        start_ms, end_ms = (to_ms(rig.now + steps * trends.STEP) for steps in (start, end))
+        UptimeInterval.objects.create(endpoint=endpoint, kind=kind, start_ms=start_ms, end_ms=end_ms)
+    fill_from_history(load_snapshot(rig.now).endpoints, rig.now)
+    assert trends.load_trends(rig.now).of_endpoints("serving", frozenset({chat.pk, code.pk}))[:3] == [1, 1, 2]
+
+
+def test_nodes_and_endpoints_that_are_heard_from_late_draw_no_rise(rig):
+    for name in ("a", "b"):
+        engine = deploy(rig, name, rig.node(name))
+        rig.run(30, step=10)
+        record_if_due(rig.now)
+    engine.exit()
+    rig.run(30, step=10)
+    record_if_due(rig.now)
+    found = trends.load_trends(rig.now)
+    assert found.of_gpus("in_use") == [None, 2, 1]
+    assert found.of_endpoints("serving", frozenset(Endpoint.objects.values_list("pk", flat=True))) == [None, 2, 1]
+
+
+def test_a_fleet_that_grows_after_the_warm_up_draws_a_rise():
+    gpus = (GpuPoint(in_use=n, known=n, idle=0, idle_unpriced=0, idle_per_hour=0, currency="USD") for n in (1, 2, 3, 4))
+    points = [TrendPoint(endpoints={}, gpus=point, is_warming_up=point.known < 3) for point in gpus]
+    assert trends.Trends(points).of_gpus("in_use") == [None, 2, 3, 4]
 
 
 def test_an_idle_fleet_is_seldom_written_and_has_no_gap(rig):

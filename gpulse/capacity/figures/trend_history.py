@@ -1,4 +1,4 @@
-"""Fills in the trends' traffic from stored history, for the steps that the job did not record."""
+"""Fills in the trends' traffic and serving endpoints from stored history, for the steps that the job did not record."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 from endpoints.latency.history import TrafficHistory, serving_replicas
 from endpoints.latency.prefill import with_prefill
 from endpoints.latency.served import ServedTraffic
+from endpoints.models import UptimeInterval
 from endpoints.snapshot import EndpointView
 from gpulse.capacity.figures import trends
 from gpulse.capacity.figures.trends import POINTS, STEP, EndpointPoint, TrendPoint
+from gpulse.core.timeseries.store import to_ms
 
 _RATE_STEPS = 4  # about as long as the window of a live rate
 _UNKNOWN = EndpointPoint(None, None, None, None, None)
@@ -20,33 +22,46 @@ def fill_from_history(endpoints: Sequence[EndpointView], now: datetime) -> None:
     last_step = trends.step_of(now)
     steps = range(last_step - POINTS + 1, last_step + 1)
     stored = {trends.step_of(at): (at, point) for at, point in trends.stored_points(now).items()}
-    recorded = [step for step, (_, point) in stored.items() if step > steps[0] - POINTS and _is_recorded(point)]
+    recorded = [step for step, (_, point) in stored.items() if step > steps[0] - POINTS and not point.is_from_history]
     first_recorded = min(recorded, default=last_step)
     oldest = stored[steps[0]][1].endpoints if steps[0] in stored else {}
     lacking = [view for view in endpoints if oldest.get(view.row.pk, _UNKNOWN).requests is None]
-    for step, found in _read(lacking, steps).items():
+    traffic, serving = _read(lacking, steps), _read_serving(endpoints, range(steps[0], first_recorded))
+    for step in traffic.keys() | serving.keys():
         if step in stored or step < first_recorded:
-            at, point = stored.get(step) or (_start_of(step), TrendPoint(endpoints={}, gpus=None))
-            if (filled := _filled(point, found)) != point:
+            at, point = stored.get(step) or (_start_of(step), TrendPoint(endpoints={}, gpus=None, is_from_history=True))
+            if (filled := _filled(point, traffic.get(step, {}), serving.get(step, {}))) != point:
                 # Readers cache a point by its time, so a changed point needs a new one.
                 trends.save_point(filled, at + timedelta(microseconds=1))
-
-
-def _is_recorded(point: TrendPoint) -> bool:
-    return point.gpus is not None or any(endpoint.serving is not None for endpoint in point.endpoints.values())
 
 
 def _start_of(step: int) -> datetime:
     return datetime.fromtimestamp(step * STEP.total_seconds(), UTC)
 
 
-def _filled(point: TrendPoint, found: dict[int, EndpointPoint]) -> TrendPoint:
+def _filled(point: TrendPoint, traffic: dict[int, EndpointPoint], serving: dict[int, int]) -> TrendPoint:
     endpoints = dict(point.endpoints)
-    for pk, past in found.items():
+    for pk, count in serving.items():
+        endpoints[pk] = endpoints.get(pk, _UNKNOWN)._replace(serving=count)
+    for pk, past in traffic.items():
         known = endpoints.get(pk, _UNKNOWN)
         if known.requests is None and known.serving != 0:
             endpoints[pk] = past._replace(serving=known.serving, budget_left_percent=known.budget_left_percent)
-    return TrendPoint(endpoints=endpoints, gpus=point.gpus)
+    return point.model_copy(update={"endpoints": endpoints})
+
+
+def _read_serving(endpoints: Sequence[EndpointView], steps: range) -> dict[int, dict[int, int]]:
+    """Return whether each endpoint was serving, by step and endpoint id, for the steps at which all were observed."""
+    if not steps:
+        return {}
+    ids, times_ms = {view.row.pk for view in endpoints}, {step: to_ms(_start_of(step)) for step in steps}
+    intervals = UptimeInterval.objects.filter(end_ms__gte=times_ms[steps[0]], start_ms__lte=times_ms[steps[-1]])
+    found: dict[int, dict[int, int]] = defaultdict(dict)
+    for pk, kind, start_ms, end_ms in intervals.values_list("endpoint_id", "kind", "start_ms", "end_ms"):
+        for step, at_ms in times_ms.items():
+            if pk in ids and start_ms <= at_ms <= end_ms:
+                found[step][pk] = int(kind == "up")
+    return {step: serving for step, serving in found.items() if len(serving) == len(ids)}
 
 
 def _read(endpoints: Sequence[EndpointView], steps: range) -> dict[int, dict[int, EndpointPoint]]:

@@ -10,6 +10,7 @@ from endpoints.models import Endpoint
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Gpu
+from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.charges import ChargeBuilder
 from gpulse.capacity.cost.gpu_time import sample_interval_seconds
@@ -47,11 +48,18 @@ def record_if_due(now: datetime) -> None:
         return
     snapshot = load_snapshot(now)
     try:
-        point = TrendPoint(endpoints=_endpoint_points(snapshot), gpus=_gpu_point(snapshot))
+        endpoints, gpus = _endpoint_points(snapshot), _gpu_point(snapshot)
     finally:
         snapshot.release_references()
+    point = TrendPoint(endpoints=endpoints, gpus=gpus, is_warming_up=_is_warming_up(now))
     if not (point.is_idle and point == last and steps_since < trends.IDLE_STEPS):
         trends.save_point(point, now)
+
+
+def _is_warming_up(now: datetime) -> bool:
+    """Return whether evaluation began too recently for every GPU's use to be known. Idleness takes the longest."""
+    evaluation = heartbeats.read_all().get(heartbeats.EVALUATION)
+    return evaluation is None or now - evaluation.since < IDLE_AFTER
 
 
 def _endpoint_points(snapshot: FleetSnapshot) -> dict[int, EndpointPoint]:
@@ -81,7 +89,7 @@ def _gpu_point(snapshot: FleetSnapshot) -> GpuPoint | None:
     prices = Prices.load()
     cost = hourly_cost(snapshot, ChargeBuilder(snapshot, prices), sample_interval_seconds(snapshot.now))
     lines = {line.name: line for line in cost.classes}
-    if cost.total.gpus == lines[GpuUse.UNKNOWN].gpus:
+    if not (known := round(cost.total.gpus - lines[GpuUse.UNKNOWN].gpus, 2)):
         return None
     return GpuPoint(
         in_use=lines[GpuUse.SERVING].gpus + lines[GpuUse.OTHER_WORK].gpus,
@@ -89,4 +97,5 @@ def _gpu_point(snapshot: FleetSnapshot) -> GpuPoint | None:
         idle_unpriced=lines[GpuUse.IDLE].unpriced_gpus,
         idle_per_hour=lines[GpuUse.IDLE].per_hour,
         currency=prices.currency,
+        known=known,
     )

@@ -43,11 +43,14 @@ class GpuPoint(BaseModel):
     idle_unpriced: float
     idle_per_hour: float | None
     currency: str
+    known: float = 0  # the GPUs whose use is known
 
 
 class TrendPoint(BaseModel):
     endpoints: dict[int, EndpointPoint]  # by id
     gpus: GpuPoint | None
+    is_warming_up: bool = False  # the server had just started, and may not have heard from the whole fleet
+    is_from_history: bool = False
 
     @property
     def is_idle(self) -> bool:
@@ -66,7 +69,8 @@ class Trends:
         return self.points[-1] if self.points else None
 
     def of_gpus(self, field: Literal["in_use", "idle_per_hour"]) -> Values:
-        return [getattr(point.gpus, field) if point and point.gpus else None for point in self.points]
+        totals = [getattr(point.gpus, field) if point and point.gpus else None for point in self.points]
+        return self._without_partial(totals, lambda point: point.gpus.known if point.gpus else 0)
 
     def of_endpoint(self, field: EndpointField, pk: int) -> Values:
         index = EndpointPoint._fields.index(field)
@@ -81,8 +85,29 @@ class Trends:
             if len(self._totals) >= _MAX_CACHED_TOTALS:
                 self._totals.clear()
             known = (_known_values(point, index, ids) if point else [] for point in self.points)
-            totals = self._totals[key] = [combine(values) if values else None for values in known]
+            totals = [combine(values) if values else None for values in known]
+            totals = self._totals[key] = self._without_partial(totals, lambda point: _count_known(point, index, ids))
         return totals
+
+    def _without_partial(self, totals: Values, coverage: Callable[[TrendPoint], float]) -> Values:
+        """Blank the totals of a warm-up that cover less of the fleet than its last point does.
+
+        Such totals count what has not been heard from as zero, and would draw a rise that never happened.
+        """
+        full: float | None = None
+        for index, point in reversed(list(enumerate(self.points))):
+            if point is None or not point.is_warming_up:
+                full = None
+            elif full is None:
+                full = coverage(point)
+            elif coverage(point) < full:
+                totals[index] = None
+        return totals
+
+
+def _count_known(point: TrendPoint, index: int, ids: Collection[int]) -> int:
+    """Count the endpoints that have a value, or lack one because they are not serving."""
+    return sum(pk in ids and (found[index] is not None or found.serving == 0) for pk, found in point.endpoints.items())
 
 
 def _known_values(point: TrendPoint, index: int, ids: Collection[int]) -> list[float]:
