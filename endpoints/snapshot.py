@@ -58,11 +58,8 @@ class ReplicaView:
 
     @property
     def label(self) -> str:
-        """Return what its endpoint's page calls it: its node or, if that is unknown or shared, its URL or pod."""
-        if self.row.is_gateway:
-            return "gateway"
-        name = self.node_name
-        return name if name and self.endpoint.replicas_per_node[name] == 1 else self.row.key
+        """Return what tables, charts and evidence call it."""
+        return self.endpoint.replica_labels.get(self.row.key, self.row.key)
 
     @property
     def role(self) -> ServingRole | None:
@@ -193,8 +190,18 @@ class EndpointView:
         return [replica for replica in replicas if replica.row.pk in ids]
 
     @cached_property
-    def replicas_per_node(self) -> Counter[str | None]:
-        return Counter(replica.node_name for replica in self.replicas)
+    def replica_labels(self) -> dict[str, str]:
+        """Return a name for each replica's key: its node, with its first GPU if the node is shared, or else the key."""
+        per_node = Counter(replica.node_name for replica in self.replicas)
+        labels = {self.gateway.row.key: "gateway"} if self.gateway else {}
+        for replica in self.replicas:
+            if (node := replica.node_name) and per_node[node] == 1:
+                labels[replica.row.key] = node
+            else:
+                gpus = replica.gpus
+                labels[replica.row.key] = f"{gpus[0].node.name} {gpus[0].label}" if gpus else replica.row.key
+        counts = Counter(labels.values())
+        return {key: label if counts[label] == 1 else key for key, label in labels.items()}
 
     @property
     def has_unseen_replica(self) -> bool:

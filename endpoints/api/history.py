@@ -6,7 +6,6 @@ from ninja import Query, Router
 from pydantic import Field
 
 from endpoints.api.endpoints import view_by_name
-from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import GPU_METRICS, gpu_lines
 from endpoints.history import history_of
 from endpoints.latency.chart_lines import ServedCharts
@@ -35,5 +34,5 @@ def endpoint_history(
     changes = endpoint.row.changes.filter(at__range=(start, end))[:_MAX_MARKS]
     history.marks = [HistoryMark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
     return EndpointHistory.model_construct(
-        **dict(choice.of(history)), latency=served.latency(), labels=chart_labels(endpoint)
+        **dict(choice.of(history)), latency=served.latency(), labels=endpoint.replica_labels
     )

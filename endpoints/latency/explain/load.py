@@ -92,7 +92,7 @@ class _StoredSpan:
             before, during = loader.with_probes(before), loader.with_probes(during)
         self._comparison = Comparison(
             [
-                ReplicaHistory(replica.key, earlier, later)
+                ReplicaHistory(endpoint.replica_labels.get(replica.key, replica.key), earlier, later)
                 for replica, earlier, later in zip(self._replicas, before.replicas, during.replicas, strict=True)
             ],
             endpoint.engine,

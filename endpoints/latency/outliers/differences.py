@@ -135,12 +135,12 @@ def setup_differences(replica: ReplicaView, peer: ReplicaView) -> Iterator[Diffe
     if settings:
         names = listed([name for name, _, _ in settings])
         values = listed([f"{name} is {value} (its peer has {usual})" for name, usual, value in settings])
-        fix = f"Start it with the same {names} as {peer.row.key}."
+        fix = f"Start it with the same {names} as {peer.label}."
         yield Difference("different-flags", f"it has other flags ({names})", f"Its flags differ: {values}.", fix)
     for trait, name in _TRAIT_NAMES.items():
         if own[trait] and theirs[trait] and own[trait] != theirs[trait]:
             evidence = f"Its {name} is {own[trait]}, against its peer's {theirs[trait]}."
-            fix = f"Give it the {name} of {peer.row.key}, {theirs[trait]}."
+            fix = f"Give it the {name} of {peer.label}, {theirs[trait]}."
             yield Difference(f"different-{trait}", f"it has another {name}", evidence, fix)
 
 

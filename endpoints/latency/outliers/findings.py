@@ -32,7 +32,7 @@ def lag_finding(replica: ReplicaView, peers: Sequence[ReplicaView], lag: Lag, no
     """Describe a replica that is slower than these peers. What differs is taken against the first of them."""
     name, peer, span = _name(replica), peers[0], (now - _GPU_SPAN, now)
     others = "its peers" if len(replica.endpoint.replicas) > 2 else "its peer"
-    evidence = [*_lag_evidence(lag), f"It is compared with {listed([other.row.key for other in peers])}."]
+    evidence = [*_lag_evidence(lag), f"It is compared with {listed([other.label for other in peers])}."]
     figures = {
         "times_slower": round(lag.ratio, 2),
         f"{lag.latency}_ms": round(1000 * lag.seconds, 1),
@@ -135,8 +135,10 @@ def _finding(
 
 
 def _name(replica: ReplicaView) -> str:
-    place = place_of(replica)
-    return f"{replica.name} on {place}" if place else replica.name
+    """Name the replica by its place, and by its URL or pod too if the place does not tell it from the others."""
+    if not (place := place_of(replica)):
+        return replica.name
+    return f"{replica.name if replica.label == replica.row.key else replica.endpoint.row.name} on {place}"
 
 
 def _slower(ratio: float) -> str:

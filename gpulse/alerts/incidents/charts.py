@@ -11,7 +11,6 @@ from django.db.models.fields.json import KeyTransform
 from django.utils import timezone
 
 from endpoints import history as endpoint_history
-from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import node_lines
 from endpoints.latency.chart_lines import PERCENTILE_METRICS, PHASE_METRICS, ServedCharts
 from endpoints.snapshot import EndpointView, FleetSnapshot
@@ -161,7 +160,7 @@ def _copy(incident: Incident, snapshot: FleetSnapshot) -> LabelledHistory:
             lines[key] = _merged(lines.get(key), line, to_ms(incident.began_at))
     marks = _marks(incident, earlier, snapshot, start, end)
     view = _endpoint_of(incident, snapshot)
-    known = earlier.labels | (chart_labels(view) if view else {})
+    known = earlier.labels | (view.replica_labels if view else {})
     labels = {subject: known[subject] for _, subject in lines if subject in known}
     return LabelledHistory(
         start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks, labels=labels

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from endpoints import history as endpoint_history
-from endpoints.chart_labels import chart_labels
 from endpoints.gpu_history import node_lines
 from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Node
@@ -90,7 +89,7 @@ def _server_labels(run: Run, now: datetime) -> dict[str, str]:
     if run.endpoint_id is None:
         return {}
     snapshot = load_snapshot(now)
-    labels = next((chart_labels(view) for view in snapshot.endpoints if view.row.pk == run.endpoint_id), {})
+    labels = next((view.replica_labels for view in snapshot.endpoints if view.row.pk == run.endpoint_id), {})
     snapshot.release_references()
     return labels
 
