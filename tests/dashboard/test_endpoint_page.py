@@ -12,6 +12,7 @@ from gpulse.dashboard.memory_bar import MemoryBar, segments
 from gpulse.dashboard.templatetags.gpu_groups import group_identical_gpus
 from gpulse.diagnosis.memory.breakdown_items import make_item
 from gpulse.diagnosis.memory.estimate import FigureBasis
+from tests.support.engine_process import EngineProcess
 from tests.support.rig import gpu, process
 
 
@@ -31,15 +32,28 @@ def test_a_replica_is_named_by_its_node_unless_that_is_shared_or_unknown(rig, vi
     assert labels == {url: url for url in nodes} | {"http://a:1": "gpu-1"}
 
 
+def test_replicas_that_share_a_node_are_named_by_their_gpus_in_the_table_and_the_charts(rig, viewer):
+    node = rig.node()
+    for index, server in enumerate(rig.endpoint(url=None, replicas=["gpu-1:8000", "gpu-1:8001"])):
+        EngineProcess(server, node, 8000 + index)
+    rig.run(20, 10)
+    names, page = ["gpu-1 GPU 0", "gpu-1 GPU 1"], viewer.get("/endpoints/chat").text
+    assert sorted(viewer.get("/api/v1/history/endpoints/chat").json()["labels"].values()) == names
+    assert all(f'<th scope="row"><a href="/nodes/gpu-1">{name}</a>' in page for name in names)
+
+
 @pytest.mark.parametrize(("held_gib", "alike"), [((70, 70, 70.01), 3), ((70, 60, 70), 2)])
 def test_identical_gpus_share_one_breakdown(rig, viewer, held_gib, alike):
     node = rig.node()
     engine = node.launch(0.9)
     node.gpus = [gpu(f"GPU-{index}", processes=[process(held, engine)]) for index, held in enumerate(held_gib)]
-    rig.endpoint()
+    server = rig.endpoint()
     rig.run(20, 10)
-    page = viewer.get("/endpoints/chat").text
-    assert f"<h3>{alike} \u00d7 " in page and page.count('class="legend"') == 4 - alike
+    server.close_port()
+    rig.run(60, 10)
+    for url in ("/endpoints/chat", f"/incidents/{rig.open()[0].pk}"):
+        page = viewer.get(url).text
+        assert f"<h3>{alike} \u00d7 " in page and page.count('class="legend"') == 4 - alike
 
 
 def test_ranks_whose_overheads_are_only_estimated_join_the_rank_that_logged_them():

@@ -1,6 +1,6 @@
-"""Groups an endpoint's identical GPUs, so that they share one memory breakdown."""
+"""Groups identical GPUs, so that they share one memory breakdown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from django import template
@@ -25,12 +25,28 @@ class GpuGroup:
     memory: EngineMemory | None
     tiles: list[GpuTile] = field(default_factory=list)
 
+    @property
+    def utilization_range(self) -> list[float]:
+        """Return the lowest and the highest GPU utilization in percent: one value if they agree, none if unknown."""
+        readings = (tile.reading.utilization_percent for tile in self.tiles if tile.reading)
+        known = [round(percent) for percent in readings if percent is not None]
+        return sorted({min(known), max(known)}) if known else []
+
 
 @register.filter
 def group_identical_gpus(replicas: Sequence[ReplicaPanel]) -> list[GpuGroup]:
-    groups: dict[object, list[GpuGroup]] = {}
     held = {tile.gpu.pk: (tile, replica.memory) for replica in replicas for tile in replica.tiles}
-    for tile, memory in held.values():
+    return _group(held.values())
+
+
+@register.filter
+def group_identical_tiles(tiles: Sequence[GpuTile]) -> list[GpuGroup]:
+    return _group((tile, None) for tile in tiles)
+
+
+def _group(held: Iterable[tuple[GpuTile, EngineMemory | None]]) -> list[GpuGroup]:
+    groups: dict[object, list[GpuGroup]] = {}
+    for tile, memory in held:
         bars = tile.bars
         labels = tuple((bar.title, *(segment.item.label for segment in bar.segments)) for bar in bars)
         candidates = groups.setdefault((tile.gpu.name, tile.fault, tile.is_live, labels), [])
