@@ -11,6 +11,10 @@ from gpulse.dashboard.templatetags.figures import UNKNOWN
 from gpulse.protocol.latency import PERCENTS, Latency, LatencyName, PercentileName
 
 register = template.Library()
+_ESTIMATE_MARK = (
+    '<span role="img" aria-label="Estimated from prefill and decode replicas:"'
+    ' title="Estimated from prefill and decode replicas">≈</span>'
+)
 
 
 @register.filter
@@ -57,7 +61,7 @@ def _cells(latency: Latency, name: LatencyName, *, shows_bounds: bool) -> str:
     if not basis.count:
         text = "no requests" if basis.source == "served" and latency.requests == 0 else UNKNOWN
         return mark_safe(f'<td colspan="3" class="no-percentiles muted">{text}</td>')
-    cells = []
+    cells, mark = [], _ESTIMATE_MARK if basis.is_estimate else ""
     for percentile in PERCENTS:
         text, bucket = html.escape(latency.describe(name, percentile) or UNKNOWN), _bucket(latency, name, percentile)
         if basis.source == "probes":
@@ -65,7 +69,7 @@ def _cells(latency: Latency, name: LatencyName, *, shows_bounds: bool) -> str:
         elif shows_bounds:
             cells.append(f'<td class="number"><b>{text}</b><small>{bucket}</small></td>')
         else:
-            cells.append(f'<td class="number {percentile}" title="Its bucket: {bucket}">{text}</td>')
+            cells.append(f'<td class="number {percentile}" title="Its bucket: {bucket}">{mark}{text}</td>')
     return mark_safe("".join(cells))
 
 

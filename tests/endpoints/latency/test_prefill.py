@@ -17,6 +17,7 @@ from gpulse.capacity.figures import trends
 from gpulse.capacity.figures.traffic import TRAFFIC, refresh_traffic
 from gpulse.capacity.figures.trend_history import fill_from_history
 from gpulse.common.histogram import Distribution, Histogram
+from gpulse.dashboard.templatetags.latency import percentile_cells
 from gpulse.fleetfile.check_objectives import judge_objectives
 from tests.core.test_histogram import histogram_of
 from tests.endpoints.latency.engine import Engine
@@ -97,6 +98,7 @@ def test_a_breach_is_seen_everywhere(rig, ttfts, blames_prefill):
         assert (latency.basis["ttft"].mean_ms, latency.requests) == (pytest.approx(1000 * sum(ttfts)), 180)
         assert latency.basis["e2e"].mean_ms == pytest.approx(1000 * sum(ttfts) + 10)
         assert [name for name, basis in latency.basis.items() if basis.is_estimate] == ["ttft", "e2e"]
+        assert [percentile_cells(latency, name).count("≈") for name in ("ttft", "itl")] == [3, 0]
     [line] = [line for line in charts.lines() if line.metric == "served_ttft_p50_ms"]
     assert line.values == pytest.approx([1000 * sum(ttfts)] * len(line.values), rel=0.1)
     assert replica_latency(view.replicas[1], rig.now).basis["ttft"].mean_ms == pytest.approx(1000 * ttfts[1])
