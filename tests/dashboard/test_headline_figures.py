@@ -145,6 +145,12 @@ def test_an_idle_fleet_is_seldom_written_and_has_no_gap(rig):
     )
 
 
+def test_an_idle_fleet_has_a_gap_where_the_server_was_stopped(rig):
+    trends.save_point(point_of(0), rig.now - 5 * trends.STEP)
+    trends.save_point(point_of(0).model_copy(update={"is_warming_up": True}), rig.now)
+    assert trends.load_trends(rig.now).of_endpoint("serving", 1) == [1, 1, 1, None, None, 1]
+
+
 def test_a_trend_keeps_half_an_hour_and_shows_when_nothing_was_recorded(rig):
     for step in (*range(-100, -5), 0):
         trends.save_point(point_of(200 + step), rig.now + step * trends.STEP)

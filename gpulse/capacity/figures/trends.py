@@ -6,6 +6,7 @@ once.
 
 from collections.abc import Callable, Collection, Iterable
 from datetime import datetime, timedelta
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -152,8 +153,10 @@ def load_trends(now: datetime) -> Trends:
     version, cached = (last_step, *stored), _last_trends
     if cached[0] != version:
         by_step: dict[int, TrendPoint] = {}
-        for at, point in stored.items():
-            length = (IDLE_STEPS if point.is_idle else 0) + 1 + _LATE_STEPS
+        for (at, point), following in zip_longest(stored.items(), list(stored.values())[1:]):
+            # The server stopped at an unknown time after its last point, so that point stands for no idle steps.
+            was_last = following is not None and following.is_warming_up and not point.is_warming_up
+            length = (IDLE_STEPS if point.is_idle and not was_last else 0) + 1 + _LATE_STEPS
             by_step |= dict.fromkeys(range(step_of(at), step_of(at) + length), point)
         steps = range(last_step - POINTS + 1, last_step + 1)
         first = next((step for step in steps if step in by_step), steps.stop)
