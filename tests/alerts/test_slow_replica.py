@@ -132,7 +132,8 @@ def test_what_differs_is_named_with_the_node_and_the_gpu(rig, readings, others, 
     show(slow, *others, **readings)
     incident = wait_for(rig, 5)
     assert (incident.cause, incident.node, incident.gpu) == (cause, "gpu-2", "GPU-gpu-2")
-    assert "on GPU 0 of gpu-2 is 3.0 times slower" in incident.summary
+    assert incident.summary.startswith("chat on GPU 0 of gpu-2 is 3.0 times slower")
+    assert any(line.startswith("It is compared with gpu-1") for line in incident.evidence)
     assert any(evidence in line for line in incident.evidence)
 
 
