@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -107,6 +108,17 @@ def check_agent_commands(agent, server):
         assert (refused.returncode, advice in refused.stderr) == (2, True), refused.stderr
 
 
+def check_extras(venv):
+    """Add the extras one at a time. kombu imports its Redis transport only when the agent first sends."""
+    extras = tomllib.loads((ROOT / "packaging/agent/pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for extra, modules in (
+        ("celery", "gpulse.agent.delivery.celery_transport, kombu.transport.redis"),
+        ("bench", "gpulse.bench.run, gpulse.bench.sweep"),
+    ):
+        run(find_uv_bin(), "pip", "install", "--python", venv, *extras[extra], cwd=venv)
+        run(venv / "bin/python", "-c", f"import {modules}", cwd=venv)
+
+
 def check_add_node(server, home):
     """Run the installer with the real pip, as on a machine without systemd."""
     (home / "bin").mkdir(parents=True)
@@ -157,6 +169,7 @@ def test_an_agent_from_the_small_distribution_reports_to_an_installed_server(clo
     if source == "git":
         run(venv / "bin/python", "-c", IMPORT_EVERY_AGENT_MODULE, cwd=venv)
         check_agent_commands(agent, server)
+        check_extras(venv)
     else:
         process.terminate()
         check_add_node(server, tmp_path / "home")

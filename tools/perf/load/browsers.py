@@ -21,7 +21,7 @@ NODE_PAGE, ENDPOINT_PAGE = "/nodes/", "/endpoints/"
 MIX = {NODE_PAGE: 12, MARKED_OVERVIEW: 6, "/": 14, ENDPOINT_PAGE: 8, "/incidents": 5, "/endpoints": 3, "/nodes": 2}
 _CHARTS_SECONDS = 15  # as in static/charts.js, for the hour that a page opens with
 _CHART_ROUTE = re.compile(r'data-(?:history|marks)="([^"]+)"')
-_ON_A_NODE_PAGE = re.compile(r"<dt>Temperature</dt><dd>(\d+)")
+_ON_A_NODE_PAGE = re.compile(r">temperature</span> (\d+)")
 _ON_THE_GRID = re.compile(r" \w \w+ (\d+)")
 
 
