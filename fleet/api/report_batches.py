@@ -16,6 +16,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponse
 
 from fleet.api.agent_routes import respond_to_envelopes
+from fleet.ingest.availability import http_ingest
 from fleet.ingest.reports import open_envelope
 from gpulse.core.db.outages import classify_outage
 from gpulse.core.middleware.body_limit import Receive, Send
@@ -53,7 +54,8 @@ class ReportBatcher:
         batch = [(body, future) for body, future in waiting if future.set_running_or_notify_cancel()]
         responses: list[HttpResponse | None] = [None] * len(batch)
         try:
-            responses[:] = reconnecting(respond_to_envelopes, [open_envelope(body) for body, _ in batch])
+            with http_ingest.storing_batch():
+                responses[:] = reconnecting(respond_to_envelopes, [open_envelope(body) for body, _ in batch])
         except Exception as error:
             if not classify_outage(error):
                 logger.exception("A batch of reports failed, so each is tried alone")

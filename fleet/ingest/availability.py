@@ -1,7 +1,9 @@
 """Tracks when ingest was able to receive reports, so that an outage of gpulse does not count against a node."""
 
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from django.conf import settings
 from django.utils import timezone
@@ -16,18 +18,29 @@ from gpulse.core.models import Heartbeat
 QUEUE_UNAVAILABLE = "queue-unavailable"
 _HEARTBEAT_PAUSE_SECONDS = heartbeats.MAX_PAUSE_AFTER_FAILURE.total_seconds() + 1
 _REMEMBERED_SECONDS = 15
+_STALLED_SECONDS = 1  # a batch of reports normally takes milliseconds
 
 
 class HttpIngestHeartbeat:
     """One web process's share of the HTTP ingest heartbeat.
 
     It stops beating after a report fails to be stored. On a full disk the small heartbeat might still be written, and
-    would wrongly show that reports can be received.
+    would wrongly show that reports can be received. It also skips its beats while a batch of reports is stalled, as on
+    a locked row, since every other report waits behind that batch.
     """
 
     def __init__(self) -> None:
         self._failure: tuple[float, Outage] | None = None
+        self._stalled_at = math.inf
         heartbeats.record_interruption(heartbeat_name(Transport.HTTP))
+
+    @contextmanager
+    def storing_batch(self) -> Iterator[None]:
+        self._stalled_at = time.monotonic() + _STALLED_SECONDS
+        try:
+            yield
+        finally:
+            self._stalled_at = math.inf
 
     def note_failure(self, outage: Outage) -> None:
         self._failure = (time.monotonic(), outage)
@@ -37,7 +50,7 @@ class HttpIngestHeartbeat:
         return self._failure[1] if self._failure and time.monotonic() - self._failure[0] < within_seconds else None
 
     def beat(self) -> None:
-        if not self.failure(_HEARTBEAT_PAUSE_SECONDS):
+        if not self.failure(_HEARTBEAT_PAUSE_SECONDS) and time.monotonic() < self._stalled_at:
             heartbeats.beat(heartbeat_name(Transport.HTTP), timezone.now())
 
 

@@ -6,8 +6,9 @@ import pytest
 from django.db import OperationalError, connections
 
 from fleet import history
-from fleet.api import agent_routes
+from fleet.api import agent_routes, report_batches
 from fleet.api.report_batches import ReportBatcher
+from fleet.ingest import availability
 from fleet.ingest.availability import HttpIngestHeartbeat
 from gpulse.core.models import Sample
 from gpulse.protocol.envelope import KEY_CHECK, REPORT_PATH, Envelope, ReceiptRequest
@@ -89,6 +90,17 @@ def test_after_an_outage_each_report_is_tried_again_and_acknowledged_only_if_sto
     monkeypatch.setattr(HttpIngestHeartbeat, "note_failure", lambda *_: None)
     assert [response.status_code for response in post_together(*map(report_of, nodes[:2]))] == statuses
     assert Sample.objects.count() == statuses.count(200)
+
+
+def test_ingest_does_not_count_as_up_while_a_batch_is_stalled(nodes, post_together, monkeypatch):
+    beats, ingest, heartbeat = [], agent_routes.ingest, HttpIngestHeartbeat()
+    monkeypatch.setattr(report_batches, "http_ingest", heartbeat)
+    monkeypatch.setattr(availability, "_STALLED_SECONDS", 0)
+    monkeypatch.setattr(availability.heartbeats, "beat", lambda *_: beats.append("beat"))
+    monkeypatch.setattr(agent_routes, "ingest", lambda *arguments: heartbeat.beat() or ingest(*arguments))
+    assert (post_together(report_of(nodes[0]))[0].status_code, beats) == (200, [])
+    heartbeat.beat()
+    assert beats == ["beat"]
 
 
 def test_a_client_that_disconnects_in_mid_body_stores_nothing_and_gets_no_response(nodes):
