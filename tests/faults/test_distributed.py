@@ -311,11 +311,12 @@ def test_a_second_machine_with_a_nodes_name_or_its_key_changes_nothing(stack):
 @pytest.mark.real
 def test_nodes_whose_reports_a_busy_web_turns_away_are_not_called_silent(stack, cleanup):
     crowd = [stack.add_agent(new_name()).start() for _ in range(MAX_CONCURRENT_REQUESTS + 4)]
+    crowd.append(stack.add_agent(new_name(), url=stack.second_url).start())
     stack.settle()
     database = cleanup(psycopg.connect(stack.postgres.url))
     with Watcher(stack) as watcher:
-        # Their reports take every turn, and wait. Heartbeats and evaluation go on.
-        database.execute("SELECT 1 FROM fleet_node WHERE name = ANY(%s) FOR UPDATE", [[one.name for one in crowd]])
+        # The first web process runs out of slots. The second is only stalled, and turns nobody away. Rules go on.
+        database.execute("SELECT 1 FROM fleet_node WHERE name = ANY(%s) FOR UPDATE", [[agent.name for agent in crowd]])
         watcher.hears_of("behind with reports")
         stack.outlast_the_silence()
         database.rollback()

@@ -32,7 +32,7 @@ from django.utils import timezone
 from gpulse.protocol.report import Driver, Report
 from gpulse.protocol.envelope import Envelope
 from endpoints.models import Endpoint
-from fleet.ingest import ingest
+from fleet.ingest.reports import ingest
 from fleet.models import Node
 now = timezone.now()
 report = Report(node="gpu-1", run_id="r", sequence=0, taken_at=now.timestamp(), interval_seconds=1, driver=Driver())
@@ -80,6 +80,7 @@ def test_a_running_system_is_examined_paused_backed_up_and_restored(tmp_path, cl
     gpulse.start_agent(nvml)
     gpulse.wait_for_item("nodes", driver_status="ok")
 
+    wait_for(lambda: gpulse.call("doctor").returncode == 0, "every role to have started", 90)
     answer = json.loads(succeed(gpulse, "doctor", "--json"))
     well = {check["check"] for check in answer["checks"] if check["status"] == "ok"}
     assert {"database", "secret key", "evaluation", "driver", "server", "node key", "clock", "broker"} <= well
