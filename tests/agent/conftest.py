@@ -65,4 +65,6 @@ def server():
 def only_our_processes(monkeypatch):
     """Any other vLLM on this machine would be probed, or be a rival for a log that names no engine."""
     family = psutil.Process()
-    monkeypatch.setattr(ProcFs, "pids", lambda _: {family.pid, *(one.pid for one in family.children(recursive=True))})
+    monkeypatch.setattr(
+        ProcFs, "pids", lambda _: {family.pid, *(child.pid for child in family.children(recursive=True))}
+    )

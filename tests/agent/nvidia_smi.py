@@ -44,7 +44,9 @@ def processes(gpu):
         ("compute_instance_id",),
     )
     listing = gpu.find("processes")
-    columns = [[one for one in ([] if listing is None else listing.iter()) if one.tag in names] for names in tags]
+    columns = [
+        [element for element in ([] if listing is None else listing.iter()) if element.tag in names] for names in tags
+    ]
     return [
         tuple(
             None if row >= len(column) else column[row].text if column is columns[2] else number(column[row], ".")

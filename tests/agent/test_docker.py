@@ -92,7 +92,7 @@ def test_a_childs_kill_is_no_exit_nor_the_cause_of_one_after_the_engine_served_o
     [engine] = unseen_engines(report_where(agent, unseen_engines))
     [run] = agent._supervision._registry.of(container.id)
     wait_for(lambda: run.oom_times, "the event")
-    assert [one.id for one in unseen_engines(agent.collect())] == [engine.id]
+    assert [unseen.id for unseen in unseen_engines(agent.collect())] == [engine.id]
     run.oom_times = [time.time() - 60]
     container.print('INFO: 10.0.0.1:5 - "POST /v1/completions HTTP/1.1" 200 OK')
     container.die(1)
@@ -144,7 +144,7 @@ def test_an_exit_reported_while_the_daemon_was_away_is_not_reported_again(daemon
     container.die(1)
     agent.collect()
     container.start("second").die(2)
-    [trace] = [one for one in agent._supervision._departed if server.pid in one.starts]
+    [trace] = [departed for departed in agent._supervision._departed if server.pid in departed.starts]
     trace.owners.append(container.id)  # as its cgroup would have said
     daemon.start()
     assert [event.exit_code for event in supervised_exits(agent, 1)] == [2]
@@ -183,7 +183,7 @@ def test_a_long_log_gives_its_start_and_its_end(daemon, collector, monkeypatch):
     monkeypatch.setattr(docker_logs, "_TAIL_LINES", 5)
     container = daemon.create().start(OPENING, WEIGHTS, READY, *["filler"] * 500, "Shutting down")
     agent = collector(docker=True)
-    report_where(agent, lambda report: any(startup_lines(report, one) for one in unseen_engines(report)))
+    report_where(agent, lambda report: any(startup_lines(report, engine) for engine in unseen_engines(report)))
     container.die(1)
     [event] = supervised_exits(agent, 1)
     assert (event.log_lines[-1], len(event.log_lines) < 100) == ("Shutting down", True)

@@ -89,7 +89,7 @@ def test_each_spelling_in_the_kernel_log_is_read(kernel, collector):
         "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 12028, Non-fatal, Link 32 egress non-posted PRIV error",
     )
     assert sorted(
-        (one.title, one.gpu_uuid or one.pci_address, one.explanation.side) for one in agent.collect().events
+        (event.title, event.gpu_uuid or event.pci_address, event.explanation.side) for event in agent.collect().events
     ) == [
         ("SXid 12028", "0000:06:00", "notice"),
         ("SXid 20034", "0000:06:00", "hardware"),
@@ -112,7 +112,7 @@ def test_an_oom_kill_is_its_jobs_or_its_engines(kernel, collector):
     kernel.oom_kill(300, "/slurm/uid_0/job_12/step_batch")
     kernel.oom_kill(ROOT)
     killed = [event.owner for event in agent.collect().events if event.kind == "oom-kill"]
-    assert [(one.user, one.slurm_job, one.container_id, one.engine_id) for one in killed] == [
+    assert [(owner.user, owner.slurm_job, owner.container_id, owner.engine_id) for owner in killed] == [
         ("root", "12", None, None),
         ("root", None, "a" * 64, engine_id),
     ]

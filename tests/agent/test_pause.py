@@ -35,7 +35,9 @@ def test_a_running_agent_is_found_lets_go_stays_paused_when_restarted_and_loads_
         wait_for(lambda: sum(bool(report.paused_until) for report in server.reports) > 1, "heartbeats")
     first_run = server.reports[0].run_id
     with running(command) as agent:
-        report = wait_for(lambda: next((one for one in server.reports if one.run_id != first_run), None), "a restart")
+        report = wait_for(
+            lambda: next((received for received in server.reports if received.run_id != first_run), None), "a restart"
+        )
         assert psutil.Process(agent.pid).children() == []
         assert (report.driver.status, report.paused_until) == ("paused", current_pause(state).until)
         assert [(gpu.uuid, gpu.status, gpu.processes) for gpu in report.gpus] == [(default_uuid(0), "paused", None)]

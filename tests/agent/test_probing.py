@@ -23,7 +23,7 @@ def guarded(method):
         is_allowed = self.headers.get("Authorization") == "Bearer key-1234" or not self.path.startswith("/v1")
         return method(self) if is_allowed else self.send_error(401)
     return handle
-[handler] = [one for one in vars(engine).values() if hasattr(one, "do_POST")]
+[handler] = [member for member in vars(engine).values() if hasattr(member, "do_POST")]
 handler.do_GET, handler.do_POST = guarded(handler.do_GET), guarded(handler.do_POST)
 engine.SimulatedVllm("org/model", port=PORT).start()
 ready()
@@ -79,7 +79,9 @@ def test_a_passive_agent_asks_for_no_tokens_nor_any_agent_of_a_gateway(collector
     for agent in agents:
         report_where(agent, lambda report: report.probed[0].check)
     time.sleep(0.3)
-    assert [(one.generations, one.waiting) for agent in agents for one in agent.collect().probed] == [([], None)] * 2
+    assert [(probed.generations, probed.waiting) for agent in agents for probed in agent.collect().probed] == [
+        ([], None)
+    ] * 2
 
 
 @pytest.mark.parametrize("url", ["ftp://localhost", "http://user:secret@localhost"])

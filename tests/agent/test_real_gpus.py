@@ -44,7 +44,9 @@ def test_a_real_gpu_is_reported_as_nvidia_smi_shows_it(node, path):
         "name": gpu.findtext("product_name"),
         "utilization_percent": number(gpu, "utilization/gpu_util", "utilization/gpu"),
         "temperature_celsius": number(gpu, "temperature/gpu_temp", "temperature/gpu_current_temp"),
-        "power_watts": number(gpu, *(one.format(tag) for one in power for tag in ("power_draw", "average_power_draw"))),
+        "power_watts": number(
+            gpu, *(template.format(tag) for template in power for tag in ("power_draw", "average_power_draw"))
+        ),
         "sm_clock_mhz": number(gpu, "clocks/sm_clock", "clocks/sm"),
         "sm_clock_max_mhz": number(gpu, "max_clocks/sm_clock", "max_clocks/sm"),
         "memory_clock_mhz": number(gpu, "clocks/mem_clock", "clocks/memory"),
@@ -56,8 +58,8 @@ def test_a_real_gpu_is_reported_as_nvidia_smi_shows_it(node, path):
         "pcie_replays": number(gpu, "pci/replay_counter", "pci/replays_since_reset"),
     }
     slices = [
-        (number(one, "gpu_instance_id"), number(one, "compute_instance_id"), memory(one))
-        for one in gpu.iter("mig_device")
+        (number(mig, "gpu_instance_id"), number(mig, "compute_instance_id"), memory(mig))
+        for mig in gpu.iter("mig_device")
     ]
     listed = processes(gpu)
     entries = [(kind, (pid, mib, *(ids if ids[0] is not None else ()))) for pid, mib, kind, *ids in listed]
@@ -95,9 +97,9 @@ def test_a_real_gpu_is_reported_as_nvidia_smi_shows_it(node, path):
     assert reported_memory(reported) == [total, reserved, used, free]
     assert total or "trimmed" in path.name
     assert [
-        (one.gpu_instance_id, one.compute_instance_id, reported_memory(one)) for one in reported.mig_devices
+        (mig.gpu_instance_id, mig.compute_instance_id, reported_memory(mig)) for mig in reported.mig_devices
     ] == slices
     assert bool(slices) == ("mig" in path.name or "a100-sxm4" in path.name)
-    assert {(one.pid, one.memory_used_bytes, one.mig_uuid) for one in reported.processes} == {
+    assert {(process.pid, process.memory_used_bytes, process.mig_uuid) for process in reported.processes} == {
         (pid, mib and mib * MIB, f"MIG-{outer}-{inner}" if slices else None) for pid, mib, _, outer, inner in listed
     }

@@ -41,7 +41,7 @@ class Machine:
     def holders(self, gpus=GPUS):
         found = self.reader.with_allocations(gpus, self.processes)
         return {
-            gpu.index: [(one.holder, one.user or one.mig_uuid) for one in gpu.allocations]
+            gpu.index: [(allocation.holder, allocation.user or allocation.mig_uuid) for allocation in gpu.allocations]
             for gpu in found
             if gpu.allocations
         }
@@ -129,7 +129,10 @@ def test_a_report_carries_the_allocation_of_an_empty_gpu(machine, nvml, collecto
     machine.checkpoint((LIVING, "nvidia.com/gpu", [before.gpus[0].uuid]))
     after = agent.collect()
     assert (before.schedulers, before.gpus[0].allocations) == (None, None)
-    assert ([one.name for one in after.schedulers], after.gpus[0].allocations[0].holder) == (["kubernetes"], LIVING)
+    assert ([scheduler.name for scheduler in after.schedulers], after.gpus[0].allocations[0].holder) == (
+        ["kubernetes"],
+        LIVING,
+    )
 
 
 def test_gkes_device_ids_name_device_files_whose_order_need_not_be_nvmls(machine):

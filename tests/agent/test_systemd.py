@@ -48,7 +48,10 @@ def test_each_invocation_of_a_unit_has_one_exit_with_its_own_lines_and_cause(jou
     journal.start("four")
     journal.stop()
     exits = supervised_exits(agent, 4)
-    assert [(one.log_lines[0], one.exit_code, one.oom_killed, one.stopped_on_purpose) for one in exits] == [
+    assert [
+        (engine_exit.log_lines[0], engine_exit.exit_code, engine_exit.oom_killed, engine_exit.stopped_on_purpose)
+        for engine_exit in exits
+    ] == [
         (CUDA_OOM, 1, False, False),
         ("two", 137, True, False),
         ("three", 137, False, False),

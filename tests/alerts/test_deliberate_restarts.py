@@ -31,7 +31,7 @@ def restart(rig, node, successor=None, **evidence):
 
 
 def seen(rig):
-    return [(one.rule, one.cause, one.severity) for one in rig.open()], Notification.objects.count()
+    return [(incident.rule, incident.cause, incident.severity) for incident in rig.open()], Notification.objects.count()
 
 
 @pytest.mark.parametrize("successor", [{"utilization": 0.8}, {"image": "vllm:2"}, {"version": "0.33.0"}])
@@ -76,4 +76,4 @@ def test_with_no_agent_the_version_that_it_serves_tells_an_upgrade(rig, version,
     rig.run(20, 10)
     server.tokens, server.identity = 0, server.identity.model_copy(update={"version": version})
     rig.run(20, 10)
-    assert [one.severity for one in rig.open()] == [severity]
+    assert [incident.severity for incident in rig.open()] == [severity]

@@ -21,7 +21,7 @@ def test_a_pod_is_linked_to_the_gpu_that_its_container_holds(rig, cluster):
     other, ours = (node.launch(routes=[], container_id=letter * 64) for letter in "ba")
     node.gpus = [gpu("GPU-0", [process(70, other)]), gpu("GPU-1", [process(70, ours)])]
     rig.run(20, 10)
-    assert (rig.state(), [one.uuid for one in rig.view().gpus], rig.ever()) == ("serving", ["GPU-1"], [])
+    assert (rig.state(), [gpu_view.uuid for gpu_view in rig.view().gpus], rig.ever()) == ("serving", ["GPU-1"], [])
 
 
 def test_a_crash_loop_is_one_incident_from_its_first_back_off_to_its_recovery(rig, cluster):

@@ -21,7 +21,10 @@ def receiver(db):
 
 
 def pages(name="ops"):
-    return [(one.payload["rule"], one.kind) for one in Notification.objects.filter(receiver__name=name)]
+    return [
+        (notification.payload["rule"], notification.kind)
+        for notification in Notification.objects.filter(receiver__name=name)
+    ]
 
 
 def host(rig, names="abcd", node_name="gpu-1"):
@@ -82,7 +85,9 @@ def test_an_endpoint_that_does_not_come_back_with_its_node_gets_a_page_of_its_ow
     rig.run(240, step=10)
     assert len(pages()) == 2
     rig.run(120, step=10)
-    assert [(one.payload["endpoint"], one.kind) for one in Notification.objects.all()[2:]] == [("b", "firing")]
+    assert [
+        (notification.payload["endpoint"], notification.kind) for notification in Notification.objects.all()[2:]
+    ] == [("b", "firing")]
 
 
 def test_a_dead_agent_does_not_hide_an_outage_that_comes_later(rig):
@@ -180,9 +185,9 @@ def test_a_silence_holds_a_page_back_only_for_what_it_matches_and_only_until_it_
     rig.endpoint("a", "a", labels={"team": "search"}).close_port()
     rig.endpoint("b", "b", labels={"team": "ads"}).close_port()
     rig.run(120, step=10)
-    assert [one.payload["endpoint"] for one in Notification.objects.all()] == ["b"]
+    assert [notification.payload["endpoint"] for notification in Notification.objects.all()] == ["b"]
     rig.run(80, step=10)
-    assert [one.payload["endpoint"] for one in Notification.objects.all()] == ["b", "a"]
+    assert [notification.payload["endpoint"] for notification in Notification.objects.all()] == ["b", "a"]
     kinds = [moment.kind for moment in Incident.objects.get(endpoint="a").timeline_entries.all()]
     assert kinds == ["opened", "silenced", "unsilenced"]
 
@@ -197,7 +202,7 @@ def test_what_was_sent_as_firing_is_sent_as_resolved_though_silenced_and_what_wa
     rig.run(60)
     reopen(rig, "a", "b")
     rig.run(20)
-    assert [(one.payload["endpoint"], one.kind) for one in Notification.objects.all()] == [
+    assert [(notification.payload["endpoint"], notification.kind) for notification in Notification.objects.all()] == [
         ("a", "firing"),
         ("a", "resolved"),
     ]

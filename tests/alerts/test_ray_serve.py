@@ -182,8 +182,8 @@ def test_twelve_percent_reserved_gives_078_as_engine_kwargs(rig, dashboard, watc
     [incident] = rig.open()
     assert (incident.cause, incident.snippet) == ("reserved-memory", "engine_kwargs: {gpu_memory_utilization: 0.78}")
     assert "--gpu-memory" not in incident.fix
-    assert [one.row.key for one in rig.view().replicas if one.gpus] == [f"{ENGINE}#a"]
-    assert sum(len(one.engines) for one in rig.view().replicas) == bool(engine)
+    assert [replica.row.key for replica in rig.view().replicas if replica.gpus] == [f"{ENGINE}#a"]
+    assert sum(len(replica.engines) for replica in rig.view().replicas) == bool(engine)
 
 
 def test_bfloat16_in_engine_kwargs_is_incompatible_with_the_t4_that_it_is_placed_on(rig, dashboard, watch):

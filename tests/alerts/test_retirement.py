@@ -97,7 +97,7 @@ def test_a_node_that_is_only_not_ready_or_cannot_be_read_is_paged_for(rig, clust
     cluster.answers["nodes"] = answer
     lose_the_node(rig, cluster)
     rig.run(120, 10)
-    assert [one.payload["rule"] for one in Notification.objects.all()] == ["node-silent"]
+    assert [notification.payload["rule"] for notification in Notification.objects.all()] == ["node-silent"]
 
 
 def test_the_pod_of_a_retired_spot_node_is_no_lost_replica(rig, cluster):

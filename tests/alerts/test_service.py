@@ -23,7 +23,7 @@ def minutes(rig, count, step=1):
 
 
 def rules(rig):
-    return [one.rule for one in rig.open()]
+    return [incident.rule for incident in rig.open()]
 
 
 def test_a_full_cache_with_lasting_preemptions_is_kv_pressure(rig):

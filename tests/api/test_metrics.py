@@ -23,7 +23,11 @@ from tests.support.services import redis_server, require_program
 
 def scrape(client):
     families = text_string_to_metric_families(client.get("/metrics").content.decode())
-    return {(one.name.removeprefix("gpulse_"), *one.labels.values()): one.value for f in families for one in f.samples}
+    return {
+        (sample.name.removeprefix("gpulse_"), *sample.labels.values()): sample.value
+        for f in families
+        for sample in f.samples
+    }
 
 
 def store_figures():

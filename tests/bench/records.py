@@ -22,7 +22,10 @@ def failed(at, error):
 
 
 def batch_of(exchanges, **fields):
-    completed, seconds = sum(one.succeeded for one in exchanges), max(one.ended_at for one in exchanges)
+    completed, seconds = (
+        sum(exchange.succeeded for exchange in exchanges),
+        max(exchange.ended_at for exchange in exchanges),
+    )
     counts = {"completed": completed, "failed": len(exchanges) - completed}
     return Batch(len(exchanges), start=0, seconds=seconds, records=exchanges, **counts, **fields)
 

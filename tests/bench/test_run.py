@@ -40,7 +40,10 @@ def test_a_prefix_is_shared_and_adapters_take_turns():
     with TimedServer() as server:
         measure(server.url, prefix_len=20, lora_modules=["a", "b"], lora_assignment="round-robin", max_concurrency=1)
     words = [request.body["prompt"].split() for request in server.measured]
-    assert (len({tuple(one[:20]) for one in words}), {len(one) for one in words}) == (1, {60})
+    assert (
+        len({tuple(prompt_words[:20]) for prompt_words in words}),
+        {len(prompt_words) for prompt_words in words},
+    ) == (1, {60})
     assert ([request.body["model"] for request in server.measured], server.most_streams) == (["a", "b", "a"], 1)
 
 
@@ -60,7 +63,9 @@ def test_a_sweep_runs_each_rate_with_new_prompts():
     with TimedServer() as server:
         sweep = measure(server.url, sweep=search, goodput=Objective(ttft_ms=60_000), seed=1)
     assert (len(sweep.steps), sweep.steps[0].result.completed) == (2, 10)
-    assert len({one.body["prompt"] for one in server.measured}) == sum(step.result.completed for step in sweep.steps)
+    assert len({request.body["prompt"] for request in server.measured}) == sum(
+        step.result.completed for step in sweep.steps
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def node_with(rig, count, host="gpu-1", **fields):
 def put(node, index, *processes, **fields):
     before = node.gpus[index]
     everyone = [*(before.processes or []), *processes]
-    used = sum(one.memory_used_bytes for one in everyone)
+    used = sum(gpu_process.memory_used_bytes for gpu_process in everyone)
     node.gpus[index] = replace(before, **{"processes": everyone, "memory_used_bytes": used} | fields)
 
 

@@ -51,7 +51,10 @@ def test_other_programs_a_desktop_and_two_tenants_each_get_an_honest_class(rig):
     put(node, 6, process(9, name="ollama runner"))
     rig.run(40, 10)
     assert uses(rig) == ["other-work", "idle", "free", "idle", "serving", "unknown", "unknown"]
-    assert [(one.name, one.use) for one in classified(rig)[4].holders] == [("busy", "serving"), ("quiet", "idle")]
+    assert [(holder.name, holder.use) for holder in classified(rig)[4].holders] == [
+        ("busy", "serving"),
+        ("quiet", "idle"),
+    ]
 
     node.is_reporting = False
     rig.run(40, 40)

@@ -92,8 +92,8 @@ def test_an_import_fills_only_what_was_not_measured(endpoint):
 
 def test_more_endpoints_take_no_more_queries(db, django_assert_num_queries):
     endpoints = [Endpoint.objects.create(name=str(number), settings={}) for number in range(5)]
-    for one in endpoints:
-        record(replica(one), [0], up=1, requests_per_second=1)
+    for listed_endpoint in endpoints:
+        record(replica(listed_endpoint), [0], up=1, requests_per_second=1)
     with django_assert_num_queries(4):
         assert len(list(iter_loads(endpoints, *HALF_HOUR))) == 5
 
@@ -101,8 +101,8 @@ def test_more_endpoints_take_no_more_queries(db, django_assert_num_queries):
 def test_a_replica_that_is_taken_out_leaves_its_load_behind(rig):
     rig.endpoint(url=None, replicas=["a:8000", "b:8000"])
     endpoint = Endpoint.objects.get()
-    for one in endpoint.replicas.all():
-        record(one.check_series, range(10), up=1, requests_per_second=2)
+    for endpoint_replica in endpoint.replicas.all():
+        record(endpoint_replica.check_series, range(10), up=1, requests_per_second=2)
     rig.endpoint(url=None, replicas=["a:8000"])
     assert (len(rig.view().replicas), rig.view().retired) == (1, [])
     assert load_of(endpoint, *HALF_HOUR).requests_per_second[0] == 4

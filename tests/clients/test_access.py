@@ -59,7 +59,7 @@ def test_checks_and_probes_trust_the_given_ca_and_carry_the_extra_headers(serve,
     server, access = serve(), Access("key", {"X-Tenant": "search"}, validate_ca(ca))
     assert check(server, access).metrics
     assert asyncio.run(generate(server.url, "m", access=access, deadline_seconds=10)).outcome == ProbeOutcome.ANSWERED
-    assert {(one.headers["Authorization"], one.headers["X-Tenant"]) for one in server.requests} == {
+    assert {(request.headers["Authorization"], request.headers["X-Tenant"]) for request in server.requests} == {
         ("Bearer key", "search")
     }
 

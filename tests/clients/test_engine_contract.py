@@ -73,7 +73,9 @@ def test_it_finds_its_server_by_the_address_alone_with_reads_that_cost_nothing(n
     identity = result.identity
     assert (result.health, identity.engine, identity.version) == (Health.OK, name, case.version)
     assert tuple(identity.models) == case.models
-    assert {(one.method, one.headers["Authorization"]) for one in server.requests} == {("GET", "Bearer key")}
+    assert {(request.method, request.headers["Authorization"]) for request in server.requests} == {
+        ("GET", "Bearer key")
+    }
     assert len(server.paths) == len(set(server.paths))
     assert not set(case.costly) & set(server.paths)
 
@@ -89,7 +91,11 @@ def test_no_other_adapter_takes_its_server_for_its_own(name, server):
     async def claimants():
         async with Client() as client:
             survey = RouteFetcher(client, server.url, 10)
-            return {one.name for one in ADAPTERS.values() if one not in FALLBACKS and await one.detect(survey)}
+            return {
+                adapter.name
+                for adapter in ADAPTERS.values()
+                if adapter not in FALLBACKS and await adapter.detect(survey)
+            }
 
     assert asyncio.run(claimants()) <= {name}
 

@@ -47,7 +47,9 @@ def test_sglangs_ranks_are_judged_alone_where_each_counts_its_own_tokens():
 def test_a_request_that_tgi_has_only_accepted_is_no_progress():
     for page in (TGI["/metrics"], TGI["/metrics"].replace("batch_inference", "other")):
         pages = (page, page.replace("length_sum 50", "length_sum 90"))
-        assert len({check(TGI | {"/metrics": one})[0].metrics.loads["0"].progress for one in pages}) == 1
+        assert (
+            len({check(TGI | {"/metrics": metrics_page})[0].metrics.loads["0"].progress for metrics_page in pages}) == 1
+        )
 
 
 def test_llama_cpps_progress_is_its_decode_steps_or_else_its_slots():

@@ -90,12 +90,18 @@ def test_every_platform_has_its_settings_and_its_recording():
 def test_it_only_reads_and_its_snapshot_survives_storage_and_a_second_reading(name, server):
     first = read(name, server)
     assert first.instances or first.queue
-    assert {(one.method, one.headers["Authorization"]) for one in server.requests} == {("GET", f"Bearer {KEY}")}
+    assert {(request.method, request.headers["Authorization"]) for request in server.requests} == {
+        ("GET", f"Bearer {KEY}")
+    }
     stored = PlatformSnapshot.model_validate_json(first.model_dump_json(exclude_defaults=True))
     assert stored == first
     second = read(name, server, earlier=stored)
-    assert [(one.key, one.phase) for one in second.instances] == [(one.key, one.phase) for one in first.instances]
-    assert {one.id for one in second.terminations} <= {one.id for one in first.terminations}
+    assert [(instance.key, instance.phase) for instance in second.instances] == [
+        (instance.key, instance.phase) for instance in first.instances
+    ]
+    assert {termination.id for termination in second.terminations} <= {
+        termination.id for termination in first.terminations
+    }
 
 
 def test_no_secret_is_kept(name, server):

@@ -24,7 +24,7 @@ def read(dashboard, application="llm", earlier=None):
 
 
 def engines(snapshot):
-    return [one for one in snapshot.instances if one.part == ENGINE]
+    return [instance for instance in snapshot.instances if instance.part == ENGINE]
 
 
 def test_a_running_replica_carries_its_node_and_pid_and_one_get_with_the_token_reads_it(dashboard):
@@ -33,8 +33,10 @@ def test_a_running_replica_carries_its_node_and_pid_and_one_get_with_the_token_r
     [instance] = read(dashboard, "healthy").instances
 
     assert (instance.key, instance.phase) == ("Echo#fu7xn6no", InstancePhase.READY)
-    assert [(one.node_address, one.pid) for one in instance.members] == [("127.0.0.1", 1257)]
-    assert [(one.method, one.headers["Authorization"]) for one in dashboard.requests] == [("GET", f"Bearer {TOKEN}")]
+    assert [(member.node_address, member.pid) for member in instance.members] == [("127.0.0.1", 1257)]
+    assert [(request.method, request.headers["Authorization"]) for request in dashboard.requests] == [
+        ("GET", f"Bearer {TOKEN}")
+    ]
 
 
 @pytest.mark.parametrize("recording", ["deploying", "mixed"])
@@ -99,8 +101,8 @@ def test_a_frozen_replica_is_failed_and_not_draining(dashboard):
 
     snapshot = read(dashboard, "healthy")
 
-    assert [one.phase for one in snapshot.instances] == [InstancePhase.FAILED, InstancePhase.READY]
-    assert [(one.instance, one.otherwise.cause) for one in snapshot.terminations] == [
+    assert [instance.phase for instance in snapshot.instances] == [InstancePhase.FAILED, InstancePhase.READY]
+    assert [(termination.instance, termination.otherwise.cause) for termination in snapshot.terminations] == [
         ("Echo#fu7xn6no", "health-check-failed")
     ]
 
@@ -110,7 +112,7 @@ def test_attempts_that_failed_before_the_first_reading_are_not_a_start(dashboard
     slow = "has 1 replicas that have taken more than 30s to initialize."
     dashboard.show(dashboard.replica("b", "STARTING"), status="UPDATING", message=slow, recent_dead_replicas=dead)
 
-    assert [one.phase for one in engines(read(dashboard))] == [InstancePhase.CRASH_LOOPING]
+    assert [instance.phase for instance in engines(read(dashboard))] == [InstancePhase.CRASH_LOOPING]
 
 
 def test_no_secret_of_the_config_or_the_dashboard_is_kept_wherever_it_is_quoted(dashboard):
@@ -147,7 +149,7 @@ def test_each_model_and_each_role_gets_its_own_engine_kwargs_and_the_router_none
 
     snapshot = read(dashboard)
 
-    assert [one.launch for one in snapshot.instances] == [
+    assert [instance.launch for instance in snapshot.instances] == [
         None,
         None,
         "vllm serve other --enforce-eager",
@@ -165,7 +167,7 @@ def test_an_old_replica_keeps_the_settings_that_it_was_started_with(dashboard):
     new = dashboard.replica("new", "STARTING", version="v2")
     dashboard.show(dashboard.replica("old"), new, status="UPDATING", target_version="v2")
 
-    assert [one.launch.split()[-1] for one in engines(read(dashboard, earlier=earlier))] == ["0.9", "0.7"]
+    assert [instance.launch.split()[-1] for instance in engines(read(dashboard, earlier=earlier))] == ["0.9", "0.7"]
     assert engines(read(dashboard))[0].launch is None
 
 

@@ -50,7 +50,7 @@ def test_one_free_gpu_is_promised_to_one_endpoint_and_the_other_is_told(rig, as_
     assert (first["verdict"], first["places"]) == ("down", ["gpu-2 GPU 0"])
     assert (second["room_for"], second["notes"]) == (0, ["GPUs that would fit it went to chat."])
     losses = viewer.get("/api/v1/node-losses").json()["items"]
-    assert [(one["node"], one["has_room"]) for one in losses] == [("gpu-1", False), ("gpu-2", None)]
+    assert [(loss["node"], loss["has_room"]) for loss in losses] == [("gpu-1", False), ("gpu-2", None)]
     assert [row["room_for"] for row in rows(viewer.get("/api/v1/what-if.csv?node=gpu-1"))] == ["1", "0"]
     assert [row["endpoint"] for row in rows(viewer.get("/api/v1/node-losses.csv"))] == ["chat", "code"]
     assert "went to chat" in viewer.get("/what-if?node=gpu-1&growth=").content.decode()

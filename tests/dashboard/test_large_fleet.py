@@ -90,19 +90,19 @@ def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monk
         monkeypatch.setattr(
             health, "report_summary_of", lambda node: names.append(node.name) or report_summary.report_summary_of(node)
         )
-        return names, {one.name: one.reason for one in Presenter(fleet.now).health.nodes({})}
+        return names, {node.name: node.reason for node in Presenter(fleet.now).health.nodes({})}
 
     judged()
     assert judged()[0] == []
     fleet.nodes[1].send()
     assert judged()[0] == ["gpu-1"]
-    [incident] = [one for one in fleet.open("gpu-lost") if one.node == "gpu-2"]
+    [incident] = [opened for opened in fleet.open("gpu-lost") if opened.node == "gpu-2"]
     incident.summary = "worded anew"
     incident.save()
     names, reasons = judged()
     assert (names, reasons["gpu-2"]) == (["gpu-2"], "worded anew")
     fleet.now += timedelta(hours=1)
-    assert {one.marks for one in Presenter(fleet.now).health.nodes({})} == {"uu"}
+    assert {node.marks for node in Presenter(fleet.now).health.nodes({})} == {"uu"}
 
 
 def test_a_glance_reads_what_the_whole_report_does():

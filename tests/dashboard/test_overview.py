@@ -79,7 +79,7 @@ def test_filters_and_sorting_come_from_the_address_and_unknown_sorts_last(fleet,
     [page] = render_pages([PageTopic("/?label=team%3Dsearch", ())], Presenter(timezone.now())).values()
     assert (listed(page.html, "endpoint"), listed(page.html, "gpu")) == (["chat"], ["GPU-abcdef-0"])
     health = viewer.get("/api/v1/overview?state=critical").json()["items"]
-    assert [(one["name"], one["gpus"]) for one in health] == [
+    assert [(item["name"], item["gpus"]) for item in health] == [
         ("code", None),
         ("gpu-10", {"GPU-0": "ok", "GPU-5": "critical"}),
     ]

@@ -67,8 +67,10 @@ receivers: [{{name: ops, webhook: "{receiver.url}"}}]
 """,
         "--json",
     )
-    endpoints = {one["name"]: one for one in json.loads(result.stdout)["endpoints"]}
-    assert {name: (one["state"], [f["cause"] for f in one["findings"]]) for name, one in endpoints.items()} == {
+    endpoints = {endpoint["name"]: endpoint for endpoint in json.loads(result.stdout)["endpoints"]}
+    assert {
+        name: (endpoint["state"], [f["cause"] for f in endpoint["findings"]]) for name, endpoint in endpoints.items()
+    } == {
         "frozen": ("stuck", ["engine-hang"]),
         "passive": ("stuck", ["engine-hang"]),
         "closed": ("down", ["connection-refused"]),

@@ -35,7 +35,7 @@ class Request:
         with self._connection.makefile("rb") as stream:
             stream.readline()
             body = json.loads(stream.read(int(parse_headers(stream)["Content-Length"])))
-        self.heard = [(one["notification_key"], one["notification_kind"]) for one in body["incidents"]]
+        self.heard = [(incident["notification_key"], incident["notification_kind"]) for incident in body["incidents"]]
 
     def accept(self):
         self._connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")

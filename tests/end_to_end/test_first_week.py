@@ -195,7 +195,7 @@ def answer_a_capacity_question(demo, page):
     assert demo.wait_for_item("slos", endpoint="chat", objective="ttft", is_met=True)["events"] > 10**7
     states = [endpoint["state"] for endpoint in demo.items("endpoints")]
     assert states.count("serving") >= 0.8 * len(states)
-    outlooks = {one["endpoint"]: one["run_out"]["status"] for one in demo.items("demand")}
+    outlooks = {outlook["endpoint"]: outlook["run_out"]["status"] for outlook in demo.items("demand")}
     told = [outlooks[name] for name in ("search", "chat", "code", "old-chat", "vision")]
     assert told == ["already", "expected", "not-within-horizon", "idle", "too-little-history"]
     follow(page, "Capacity", "Forecast", "chat")

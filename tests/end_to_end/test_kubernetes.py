@@ -30,7 +30,7 @@ def test_a_crash_loop_names_its_cause_the_holder_and_the_new_model_endpoint(gpul
 
     def with_holder():
         loops = (incident for incident in gpulse.items("incidents") if incident["rule"] == "crash-loop")
-        return next((one for one in loops if f"pid {holder.pid}" in " ".join(one["evidence"])), None)
+        return next((opened for opened in loops if f"pid {holder.pid}" in " ".join(opened["evidence"])), None)
 
     incident = wait_for(with_holder, "the crash loop to name who holds the memory", 90)
     assert (incident["cause"], incident["endpoint"], incident["node"]) == ("startup-free-memory", "chat", "gpu-1")

@@ -31,7 +31,7 @@ def test_each_reason_for_a_stuck_ray_serve_replica_is_named_with_its_fix_in_rays
         found = gpulse.items("incidents")
         return len(found) >= len(STORY) and found
 
-    found = {one["endpoint"]: one for one in wait_for(incidents, "an incident for each", 90)}
+    found = {incident["endpoint"]: incident for incident in wait_for(incidents, "an incident for each", 90)}
 
     for rule, cause, advice in STORY:
         assert (found[cause]["rule"], found[cause]["cause"]) == (rule, cause)

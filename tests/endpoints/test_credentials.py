@@ -84,7 +84,7 @@ def test_a_connection_test_saves_nothing_generates_nothing_and_lends_the_stored_
         server.requests.clear()
         answer = send(operator, "post", "/api/v1/connection-tests", url=url).json()
         assert (answer["ok"], answer["attempts"][0]["detail"].startswith("vllm 0.32.0")) == (True, True)
-        assert {(one.method, one.headers.get("Authorization")) for one in server.requests} == {("GET", key)}
+        assert {(request.method, request.headers.get("Authorization")) for request in server.requests} == {("GET", key)}
     assert Endpoint.objects.get().spec.url == server.url
 
 

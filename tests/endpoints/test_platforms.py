@@ -170,7 +170,7 @@ def test_an_agent_and_a_platform_that_saw_one_exit_give_one_incident_and_a_rollo
     node.gpus = [gpu(processes=[process(70, engine)])]
     linked = pod(members=[InstanceMember(name="a", node="gpu-1.example.org", container_id="c" * 64)])
     settle(rig, cluster, linked, seconds=20)
-    assert [one.uuid for one in rig.view().gpus] == ["GPU-0"]
+    assert [gpu_view.uuid for gpu_view in rig.view().gpus] == ["GPU-0"]
 
     node.end(engine)
     node.gpus = [gpu(processes=[])]
@@ -186,7 +186,7 @@ def test_the_ranks_of_one_engine_link_the_gpus_of_every_node(rig, cluster):
         node.gpus = [gpu(f"GPU-{number}", [process(70, node.launch(container_id=str(number) * 64))])]
         members.append(InstanceMember(name=f"a-{number}", container_id=str(number) * 64))
     settle(rig, cluster, pod(members=members), seconds=20)
-    assert sorted(one.uuid for one in rig.view().gpus) == ["GPU-0", "GPU-1"]
+    assert sorted(gpu_view.uuid for gpu_view in rig.view().gpus) == ["GPU-0", "GPU-1"]
 
 
 def test_a_rollout_whose_new_replica_cannot_run_is_named_with_what_changed(rig, cluster):

@@ -67,7 +67,7 @@ def test_the_page_the_list_and_the_api_agree(live_through, as_role):
     viewer = as_role(Role.VIEWER)
     assert all("75% <small" in viewer.get(page).text for page in ("/", "/endpoints?sort=uptime", "/endpoints/chat"))
     found = [viewer.get(f"/api/v1/uptime?endpoint=chat&range={span}").json()["items"][0] for span in ("1h", "15m")]
-    assert [(one["uptime_percent"], one["down_seconds"]) for one in found] == [(75, 20), (None, 0)]
+    assert [(uptime["uptime_percent"], uptime["down_seconds"]) for uptime in found] == [(75, 20), (None, 0)]
 
 
 def test_nothing_is_added_while_the_fleet_is_not_evaluated(rig):

@@ -31,7 +31,7 @@ HAS_FAILED = pytest.StashKey[bool]()
 
 def _of_the_fleet(incidents):
     """On a slow machine, a fault that a test makes may last long enough for gpulse to report its own outage."""
-    return [one for one in incidents if one["rule"] != "evaluation-stopped"]
+    return [incident for incident in incidents if incident["rule"] != "evaluation-stopped"]
 
 
 class Stack(Installation):
@@ -137,7 +137,7 @@ class Stack(Installation):
         return points
 
     def notifications(self):
-        return _of_the_fleet(one for request in list(self.hook.requests) for one in request.body["incidents"])
+        return _of_the_fleet(incident for request in list(self.hook.requests) for incident in request.body["incidents"])
 
     def discrepancies(self, made):
         """`made` is the serials of each agent that must be stored by now."""
@@ -158,7 +158,9 @@ class Stack(Installation):
             + [("node-silent", node) for node in self.silent_nodes]
             + [("stuck-queue", endpoint) for endpoint in self.stuck_endpoints]
         )
-        firing = [one for one in self.notifications() if one["notification_kind"] != "resolved"]
+        firing = [
+            notification for notification in self.notifications() if notification["notification_kind"] != "resolved"
+        ]
         for kind, listed in {
             "incidents": _of_the_fleet(self.items("incidents?limit=1000")),
             "notifications": firing,

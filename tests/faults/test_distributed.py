@@ -172,7 +172,7 @@ def test_nodes_are_not_called_silent_when_the_web_is_killed_but_one_that_stopped
     gone.stop()
     stack.break_a_card(stack.agents[1])
     stack.outlast_the_silence()
-    assert gone.name not in [one["node"] for one in stack.notifications()]
+    assert gone.name not in [notification["node"] for notification in stack.notifications()]
     stack.revive("web 1")
     stack.silent_nodes.append(gone.name)
     stack.settle()

@@ -78,7 +78,9 @@ def test_a_browser_that_stops_reading_delays_nobody_and_then_skips_what_it_misse
     with Watcher(stack, "/nodes/node-2") as reader:
         stack.break_a_card(stack.agents[2])
         # Far more than the buffers on the way to the stalled one hold.
-        reader.wait_for(lambda new: missed.append(new) or sum(len(one.get("html", "")) for one in missed) > 300_000)
+        reader.wait_for(
+            lambda new: missed.append(new) or sum(len(message.get("html", "")) for message in missed) > 300_000
+        )
     stack.settle()
 
     stalled.settimeout(30)
@@ -88,7 +90,7 @@ def test_a_browser_that_stops_reading_delays_nobody_and_then_skips_what_it_misse
         assert data, "the socket was closed"
         texts = [event.data for event in protocol.events_received() if getattr(event, "opcode", None) == 1]
         received += map(json.loads, texts)
-    assert 0 < sum(one["now_ms"] <= missed[-1]["now_ms"] for one in received) < len(missed)
+    assert 0 < sum(message["now_ms"] <= missed[-1]["now_ms"] for message in received) < len(missed)
 
 
 @pytest.mark.parametrize("may_mount", [True, pytest.param(False, marks=pytest.mark.real)])

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(400)]
 
 
 def heard(stack):
-    pages = [one for request in list(stack.hook.requests) for one in request.body["incidents"]]
+    pages = [incident for request in list(stack.hook.requests) for incident in request.body["incidents"]]
     return [(page["cause"], page["state"]) for page in pages if page["rule"] == "evaluation-stopped"]
 
 

@@ -28,7 +28,7 @@ class Watcher:
         return message
 
     def hears_of(self, problem):
-        self.wait_for(lambda message: any(problem in one for one in message.get("problems", ())))
+        self.wait_for(lambda message: any(problem in shown for shown in message.get("problems", ())))
 
     def is_live_again(self):
         """Wait until the page shows no problem, and hears of evaluations as they happen."""

@@ -18,7 +18,9 @@ def small_burst(monkeypatch):
 
 
 def refused(rig, envelopes):
-    return Counter(one.reason for one in ingest(envelopes, Transport.CELERY, rig.now, queued_seconds=float("inf")))
+    return Counter(
+        refusal.reason for refusal in ingest(envelopes, Transport.CELERY, rig.now, queued_seconds=float("inf"))
+    )
 
 
 def test_a_noisy_node_is_refused_and_its_neighbour_is_not(rig):

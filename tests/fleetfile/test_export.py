@@ -37,7 +37,9 @@ def fixed(**values):
 
 
 def named(kind):
-    return st.dictionaries(line, kind, max_size=3).map(lambda found: [one | {"name": n} for n, one in found.items()])
+    return st.dictionaries(line, kind, max_size=3).map(
+        lambda found: [fields | {"name": n} for n, fields in found.items()]
+    )
 
 
 runpod = some(

@@ -102,7 +102,9 @@ def test_endpoints_are_tried_with_their_keys_and_asked_for_no_tokens(rig, cleanu
     found = troubles(connectivity.check_endpoints())
     assert "api_key" in found["problem endpoint locked"] and "firewall" in found["problem endpoint gone"]
     assert "hunter2" not in str(found)
-    assert {(one.method, one.headers["Authorization"]) for one in server.requests} == {("GET", "Bearer hunter2")}
+    assert {(request.method, request.headers["Authorization"]) for request in server.requests} == {
+        ("GET", "Bearer hunter2")
+    }
 
 
 def test_a_redis_that_could_lose_reports_or_lets_agents_do_more_is_named(cleanup):

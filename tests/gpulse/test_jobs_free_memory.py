@@ -12,7 +12,7 @@ from tests.support.rig import gpu
 
 
 def snapshots_and_views():
-    return sum(type(one) in (FleetSnapshot, EndpointView) for one in gc.get_objects())
+    return sum(type(obj) in (FleetSnapshot, EndpointView) for obj in gc.get_objects())
 
 
 @pytest.mark.parametrize("job", [evaluate, copy_charts, record_if_due])

@@ -102,7 +102,9 @@ def wrapped(rng, text):
 
 def leaked(text, secrets):
     """The secrets of which eight characters in a row, or all, are in the text."""
-    return [one for one in secrets if any(one[at : at + 8] in text for at in range(max(1, len(one) - 7)))]
+    return [
+        planted for planted in secrets if any(planted[at : at + 8] in text for at in range(max(1, len(planted) - 7)))
+    ]
 
 
 SECRET = "Xk29fakeFAKEqz81"

@@ -49,7 +49,9 @@ def slack(pager):
     """Returns the texts that a Slack stand-in has been sent."""
     pager.server.routes["/slack"] = "ok"
     save_receiver(ReceiverSpec(name="chat-room", slack=f"{pager.server.url}/slack"))
-    return lambda: [one.body["text"].replace("\u200b", "") for one in pager.server.requests if one.path == "/slack"]
+    return lambda: [
+        request.body["text"].replace("\u200b", "") for request in pager.server.requests if request.path == "/slack"
+    ]
 
 
 @pytest.fixture
@@ -58,4 +60,4 @@ def pagerduty(pager):
     pager.server.routes["/pagerduty"] = (202, "")
     target = {"routing_key": "key", "url": f"{pager.server.url}/pagerduty"}
     save_receiver(ReceiverSpec(name="pagerduty", pagerduty=target))
-    return lambda: [one.body for one in pager.server.requests if one.path == "/pagerduty"]
+    return lambda: [request.body for request in pager.server.requests if request.path == "/pagerduty"]

@@ -119,7 +119,7 @@ def test_a_renamed_endpoint_keeps_its_incidents_and_a_new_one_with_the_old_name_
         == 201
     )
     rig.run(20)
-    assert [one["endpoint"] for one in incidents(admin, "endpoint=assistant")] == ["assistant"] * count
+    assert [incident["endpoint"] for incident in incidents(admin, "endpoint=assistant")] == ["assistant"] * count
     assert count >= 2 and incidents(admin, "endpoint=chat") == []
     assert "is down" in admin.get("/endpoints/assistant").text and "is down" not in admin.get("/endpoints/chat").text
 

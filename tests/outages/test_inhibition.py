@@ -81,7 +81,7 @@ def test_an_endpoint_that_was_already_down_is_not_put_under_a_later_silent_node(
     rig.run(120)
     engine.node.is_reporting = False
     rig.run(120)
-    found = {one["rule"]: one for one in as_role("viewer").get("/api/v1/incidents").json()["items"]}
+    found = {incident["rule"]: incident for incident in as_role("viewer").get("/api/v1/incidents").json()["items"]}
     assert (found["endpoint-down"]["parent_id"], found["node-silent"]["took_down"]) == (None, [])
 
 

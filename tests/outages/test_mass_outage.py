@@ -145,7 +145,9 @@ def test_no_trigger_is_sent_for_an_incident_that_resolved_while_its_delivery_wai
     rig.run(120)
     assert actions(pagerduty()[failed:]) == ["resolve"]
     timeline = operator.get(f"/api/v1/incidents/{pager.last['id']}/timeline").json()["items"]
-    assert "Did not tell pagerduty that it opened, since it had resolved by then." in [one["text"] for one in timeline]
+    assert "Did not tell pagerduty that it opened, since it had resolved by then." in [
+        entry["text"] for entry in timeline
+    ]
 
 
 def test_the_group_stays_open_until_the_endpoints_of_returned_nodes_serve(rig, pager, engines, operator):

@@ -64,8 +64,8 @@ class World:
         }
 
     def step(self):
-        due = [one for one in self._later if one[0] <= self.elapsed]
-        self._later = [one for one in self._later if one[0] > self.elapsed]
+        due = [scheduled for scheduled in self._later if scheduled[0] <= self.elapsed]
+        self._later = [scheduled for scheduled in self._later if scheduled[0] > self.elapsed]
         for _, action in due:
             action()
         self.elapsed += STEP
@@ -105,7 +105,9 @@ class World:
 
     def pick(self, *phases):
         wanted = [
-            name for name, one in self.engines.items() if one.phase in phases and one.node not in self._powered_off
+            name
+            for name, engine in self.engines.items()
+            if engine.phase in phases and engine.node not in self._powered_off
         ]
         name = self.random.choice(wanted) if wanted else None
         return name, self.engines.get(name)

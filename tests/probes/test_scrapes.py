@@ -94,7 +94,7 @@ def test_a_lost_card_is_named_in_the_exporters_terms(rig, exporter, second, caus
     exporter.run(50)
     (incident,) = rig.open("gpu-lost")
     assert (incident.cause, incident.gpu) == (cause, "GPU-gpu-7-1")
-    assert len([one for one in rig.open() if one.parent is None]) == 1
+    assert len([opened for opened in rig.open() if opened.parent is None]) == 1
     assert "exporter" in str(incident.evidence) and "agent" not in f"{incident.evidence} {incident.fix}"
 
 

@@ -101,7 +101,7 @@ def test_a_list_is_read_page_by_page(namespace, monkeypatch):
     monkeypatch.setattr(api, "PAGE_SIZE", 2)
     for number in range(9):
         namespace.add(pod(f"chat-{number}", {"app": "other"} if 2 <= number < 6 else {}))
-    assert [one.key for one in namespace.read().instances] == [f"chat-{number}" for number in (0, 1, 6, 7, 8)]
+    assert [instance.key for instance in namespace.read().instances] == [f"chat-{number}" for number in (0, 1, 6, 7, 8)]
 
 
 def test_a_kubeconfig_user_who_may_only_list_pods_is_enough(cluster, namespace):
@@ -141,7 +141,7 @@ def test_a_deployment_finds_no_gpu_and_is_then_scaled_to_zero(cluster, namespace
     )
 
     def short_of_a_gpu():
-        return [one for one in namespace.read().instances if "no node has a free GPU" in one.reason]
+        return [instance for instance in namespace.read().instances if "no node has a free GPU" in instance.reason]
 
     [blocked] = wait_for(short_of_a_gpu, "the scheduler to refuse the pod", PATIENCE)
     assert (blocked.phase, blocked.trouble.cause) == (InstancePhase.BLOCKED, "unschedulable") and blocked.revision

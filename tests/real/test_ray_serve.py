@@ -47,8 +47,10 @@ def watch(ray, gpulse):
 
 def says(gpulse, name, state, words=""):
     def find():
-        listed = (one for one in gpulse.items("endpoints") if (one["name"], one["state"]) == (name, state))
-        return next((one for one in listed if words in (one["reason"] or "")), None)
+        listed = (
+            endpoint for endpoint in gpulse.items("endpoints") if (endpoint["name"], endpoint["state"]) == (name, state)
+        )
+        return next((endpoint for endpoint in listed if words in (endpoint["reason"] or "")), None)
 
     return wait_for(find, f"{name} to be {state}: {words}", PATIENCE)
 
@@ -87,7 +89,11 @@ def test_a_frozen_replica_is_named_and_its_replacement_serves(ray, gpulse, watch
 
 def test_redeploying_and_scaling_down_to_zero_are_no_failures(ray, gpulse, watch):
     def replicas():
-        return {one["name"] for one in says(gpulse, "scaled", "serving")["replicas"] if one["state"] == "serving"}
+        return {
+            replica["name"]
+            for replica in says(gpulse, "scaled", "serving")["replicas"]
+            if replica["state"] == "serving"
+        }
 
     ray.deploy("scaled", "healthy")
     watch("scaled")
@@ -113,7 +119,7 @@ def test_a_replica_that_gets_no_gpu_is_stuck_and_shows_its_engine_kwargs(ray, gp
 
     wait_for(lambda: "to be scheduled" in evidence(), "Ray's own message", PATIENCE)
     replicas = says(gpulse, "needs_gpus", "stuck", "2 GPU")["replicas"]
-    assert {one["launch"] for one in replicas} == {None, "vllm serve org/model --tensor-parallel-size 2"}
+    assert {replica["launch"] for replica in replicas} == {None, "vllm serve org/model --tensor-parallel-size 2"}
 
 
 def test_an_agent_reports_an_engine_inside_a_replica_under_the_pid_that_ray_lists(ray, gpulse, watch):

@@ -33,7 +33,9 @@ def event(line):
 def test_a_sound_endpoint_gets_only_gets_and_no_request_for_logs(runpod):
     snapshot = read(runpod, read(runpod), after=10)
     assert sorted(runpod.paths) == [SETTINGS, WORKERS, HEALTH, HEALTH]
-    assert {(one.method, one.headers["Authorization"]) for one in runpod.requests} == {("GET", f"Bearer {KEY}")}
+    assert {(request.method, request.headers["Authorization"]) for request in runpod.requests} == {
+        ("GET", f"Bearer {KEY}")
+    }
     assert (snapshot.instances, snapshot.queue.max_workers, snapshot.notes) == ([], 3, [])
 
 

@@ -282,7 +282,10 @@ class Day:
         """An engine that no endpoint watches, beside training jobs that fill their cards."""
         node = self._node("batch", ephemeral)
         held = [process(73.3, node.launch()), *(process(78.9, name="python train.py", pid=pid) for pid in (7, 8, 9))]
-        node.gpus = [gpu(card.uuid, [one], utilization_percent=100) for card, one in zip(node.gpus, held, strict=True)]
+        node.gpus = [
+            gpu(card.uuid, [gpu_process], utilization_percent=100)
+            for card, gpu_process in zip(node.gpus, held, strict=True)
+        ]
         return node
 
     def _seat(self, node, card=0, host=None):

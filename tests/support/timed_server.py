@@ -67,7 +67,9 @@ class TimedServer:
     def _page(self, path):
         if path == "/log":
             log, self.requests = self.requests, []
-            return 200, json.dumps([[one.headers.get("x-request-id"), one.received_at, one.token_times] for one in log])
+            return 200, json.dumps(
+                [[request.headers.get("x-request-id"), request.received_at, request.token_times] for request in log]
+            )
         if path == "/v1/models":
             return 200, json.dumps({"data": [{"id": "served", "root": "org/weights"}]})
         return 404, "{}"

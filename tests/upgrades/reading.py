@@ -32,8 +32,8 @@ _PAGES = {
 def questions():
     """They are kept with the answers, so a fixture is always asked what it was first asked."""
     incidents = list(apps.get_model("alerts.Incident").objects.order_by("pk"))
-    routes = [f"incidents/{one.pk}{part}" for one in incidents for part in ("", "/timeline", "/history")]
-    pages = _PAGES | {f"/incidents/{one.pk}": [one.summary] for one in incidents}
+    routes = [f"incidents/{incident.pk}{part}" for incident in incidents for part in ("", "/timeline", "/history")]
+    pages = _PAGES | {f"/incidents/{incident.pk}": [incident.summary] for incident in incidents}
     return {"routes": [*_ROUTES.split(), *routes], "pages": pages}
 
 
@@ -78,5 +78,7 @@ def answers(token, asked):
     pages = {path: get(path).text for path in asked["pages"]}
     return {
         "routes": {route: get(f"/api/v1/{route}").json() for route in asked["routes"]},
-        "pages": {path: [one for one in asked["pages"][path] if escape(one) in text] for path, text in pages.items()},
+        "pages": {
+            path: [phrase for phrase in asked["pages"][path] if escape(phrase) in text] for path, text in pages.items()
+        },
     }

@@ -97,7 +97,9 @@ def test_a_node_that_comes_back_with_fewer_gpus_is_told_which_is_missing(rig, no
     node.is_reporting, node.run_id = True, "run-2"
     node.gpus = [gpu("GPU-1", index=0, pci_bus_id="00000000:28:00.0")]
     rig.run(60, step=30)
-    assert [(one.rule, one.cause, one.gpu) for one in rig.open()] == [("gpu-lost", "not-listed", "GPU-0")]
+    assert [(incident.rule, incident.cause, incident.gpu) for incident in rig.open()] == [
+        ("gpu-lost", "not-listed", "GPU-0")
+    ]
 
 
 @pytest.mark.parametrize(("status", "cause"), [("hung", "nvml-hung"), ("mismatch", "driver-library-mismatch")])

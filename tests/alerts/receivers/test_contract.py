@@ -64,7 +64,9 @@ def test_it_returns_only_on_acceptance_and_keeps_its_secrets_out_of_errors_and_l
         assert not raised.value.is_refusal
         assert "hunter2" not in f"{raised.value} {target!r}"
     # pytest also listens to loggers that pass nothing on.
-    assert "hunter2" not in str([one.getMessage() for one in caplog.records if not one.name.startswith("apprise")])
+    assert "hunter2" not in str(
+        [record.getMessage() for record in caplog.records if not record.name.startswith("apprise")]
+    )
     assert kind != "apprise" or not logging.getLogger("apprise").propagate
 
 

@@ -37,7 +37,7 @@ def test_pagerduty_resolves_by_the_keys_that_it_triggered_with_and_leaves_no_tes
     send(PagerDuty(routing_key="R", url=server.url), firing, notice("resolved", key=key), test)
     bodies = [request.body for request in server.requests]
     assert [(body["routing_key"], body["dedup_key"], body["event_action"]) for body in bodies] == [
-        ("R", one, action) for one in (key, test.payload["key"]) for action in ("trigger", "resolve")
+        ("R", dedup_key, action) for dedup_key in (key, test.payload["key"]) for action in ("trigger", "resolve")
     ]
     payload = bodies[0]["payload"]
     assert (payload["source"], payload["severity"], len(payload["summary"]) <= 1024) == ("gpu-1", "critical", True)

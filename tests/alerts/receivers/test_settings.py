@@ -26,7 +26,9 @@ EVERY_KIND = [
 @pytest.fixture
 def apply(db, tmp_path):
     def apply(*receivers):
-        (path := tmp_path / "fleet.yaml").write_text("receivers:\n" + "".join(f"  - {one}\n" for one in receivers))
+        (path := tmp_path / "fleet.yaml").write_text(
+            "receivers:\n" + "".join(f"  - {receiver}\n" for receiver in receivers)
+        )
         return [applied.change.name for applied in apply_fleet(read_fleet_file(path, {}))]
 
     return apply
@@ -94,5 +96,8 @@ def test_a_test_is_sent_by_button_or_api_and_shows_in_the_log(as_role, cleanup):
     slack.routes["/"] = (403, "")
     assert admin.post("/api/v1/test-receiver/a/b").json()["error"] == "it answered 403"
     log = admin.get("/api/v1/deliveries?receiver=a/b").json()["items"]
-    assert [(one["message"], one["outcome"]) for one in log] == [("test", "failed"), ("test", "accepted")]
+    assert [(delivery["message"], delivery["outcome"]) for delivery in log] == [
+        ("test", "failed"),
+        ("test", "accepted"),
+    ]
     assert admin.delete("/api/v1/receivers/a/b").status_code == 204

@@ -43,7 +43,7 @@ def test_a_log_that_was_not_there_is_asked_for_again_but_not_for_ever(cluster):
     cluster.pod("a").restart(), cluster.pod("b").restart()
     cluster.logs["b/previous"] = "unable to retrieve container logs for containerd://b"
     first = cluster.read().terminations
-    assert [one.log_lines for one in first] == [[], []]
+    assert [termination.log_lines for termination in first] == [[], []]
     cluster.logs["a/previous"] = NO_FREE_MEMORY
     again = cluster.read(after=5).terminations[0]
     assert again.id == first[0].id and again.log_lines

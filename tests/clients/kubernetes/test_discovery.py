@@ -177,7 +177,7 @@ def test_workloads_with_the_same_labels_or_none_keep_their_own_pods_through_a_ro
     bare, stateful = cluster.add("bare", kind=None), cluster.add("chat", kind="StatefulSet")
     found = {workload.workload: workload for workload in cluster.discover()}
     newer = cluster.add("chat", labels | {"version": "2", "helm.sh/chart": "vllm-2"}, revision="77fb")
-    assert {name: cluster.polled_pods(one) for name, one in found.items()} == {
+    assert {name: cluster.polled_pods(discovered) for name, discovered in found.items()} == {
         "deployment/chat": [chat.name, newer.name],
         "deployment/chat-large": [large.name],
         "statefulset/chat": [stateful.name],

@@ -18,14 +18,14 @@ def page(pods, token=""):
 def test_a_recorded_list_is_read_pod_by_pod(cluster):
     cluster.answers["pods"] = recorded("pods.json")
     snapshot = cluster.read()
-    assert {one.key: (one.phase, one.restarts, one.url) for one in snapshot.instances} == {
+    assert {instance.key: (instance.phase, instance.restarts, instance.url) for instance in snapshot.instances} == {
         "vllm-crashloop": (InstancePhase.CRASH_LOOPING, 5, "http://127.0.0.1:8000"),
         "vllm-healthy": (InstancePhase.READY, 0, "http://127.0.0.1:8000"),
         "vllm-loading": (InstancePhase.STARTING, 0, "http://127.0.0.1:8000"),
         "vllm-oomkilled": (InstancePhase.FAILED, 0, "http://127.0.0.1:8000"),
         "vllm-unschedulable": (InstancePhase.BLOCKED, 0, None),
     }
-    assert {one.instance: one.is_oom_kill for one in snapshot.terminations} == {
+    assert {termination.instance: termination.is_oom_kill for termination in snapshot.terminations} == {
         "vllm-crashloop": True,
         "vllm-oomkilled": True,
     }
@@ -35,13 +35,13 @@ def test_a_recorded_list_is_read_pod_by_pod(cluster):
 def test_pages_are_followed_through_an_empty_one(cluster):
     pages = {"": page([cluster.pod("a")], "x=="), "x==": page(None, "y"), "y": page([cluster.pod("b")])}
     cluster.answers["pods"] = lambda query: pages[query.get("continue", "")]
-    assert [one.key for one in cluster.read().instances] == ["a", "b"]
+    assert [instance.key for instance in cluster.read().instances] == ["a", "b"]
 
 
 def test_an_expired_list_starts_again_without_its_old_pages(cluster):
     answers = iter([page([cluster.pod("gone")], "x"), (410, {}), page([cluster.pod("new")])])
     cluster.answers["pods"] = lambda query: next(answers)
-    assert [one.key for one in cluster.read().instances] == ["new"]
+    assert [instance.key for instance in cluster.read().instances] == ["new"]
     assert "continue" not in cluster.asked("pods")[-1]
 
 
@@ -87,7 +87,7 @@ def test_a_log_that_hangs_does_not_fail_the_reading(cluster, monkeypatch):
     cluster.answers["log"] = HANG
     cluster.pod("a"), cluster.pod("b")
     snapshot = cluster.read()
-    assert [one.phase for one in snapshot.instances] == [InstancePhase.READY] * 2
+    assert [instance.phase for instance in snapshot.instances] == [InstancePhase.READY] * 2
     assert "no response" in snapshot.notes[0]
 
 

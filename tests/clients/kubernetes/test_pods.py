@@ -54,7 +54,7 @@ def test_the_port_comes_from_the_setting_the_flag_the_probe_or_the_spec(cluster,
 def test_an_address_that_is_not_one_is_not_probed(cluster):
     cluster.pod("a")["status"]["podIP"] = "::1"
     cluster.pod("b")["status"]["podIP"] = "localhost/path?"
-    assert [one.url for one in cluster.read().instances] == ["http://[::1]:8000", None]
+    assert [instance.url for instance in cluster.read().instances] == ["http://[::1]:8000", None]
 
 
 def test_a_container_that_no_pod_has_is_an_error(cluster):

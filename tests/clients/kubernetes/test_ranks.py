@@ -17,7 +17,7 @@ def leader_and_workers(cluster, group=0, size=3, age=3600):
 
 
 def members(snapshot):
-    return {one.key: [member.name for member in one.members] for one in snapshot.instances}
+    return {instance.key: [member.name for member in instance.members] for instance in snapshot.instances}
 
 
 @pytest.mark.parametrize("selector", ["app=chat", f"{LWS}/worker-index=0"])
@@ -26,7 +26,7 @@ def test_a_leader_worker_group_is_one_replica_whose_leader_is_probed(cluster, se
     cluster.pods.reverse()
     snapshot = cluster.read(selector=selector)
     assert members(snapshot) == {"big-0": ["big-0", "big-0-1", "big-0-2"], "big-1": ["big-1", "big-1-1"]}
-    assert [one.url for one in snapshot.instances] == ["http://127.0.0.1:8000", "http://127.0.1.1:8000"]
+    assert [instance.url for instance in snapshot.instances] == ["http://127.0.0.1:8000", "http://127.0.1.1:8000"]
 
 
 def test_a_ray_cluster_is_one_replica_that_a_spare_worker_does_not_hold_up(cluster):
@@ -54,7 +54,7 @@ def test_ranks_of_a_stateful_set_are_grouped_by_their_numbers(cluster, headless)
         cluster.pod(f"s-{number}", args=["m", "--nnodes=2", "--node-rank=$(INDEX)", *headless]).owned_by("StatefulSet")
     snapshot = cluster.read()
     assert members(snapshot) == {"s-0": ["s-0", "s-1"], "s-2": ["s-2", "s-3"]}
-    assert all(one.url for one in snapshot.instances)
+    assert all(instance.url for instance in snapshot.instances)
 
 
 def test_a_headless_worker_is_never_probed_as_a_replica(cluster):

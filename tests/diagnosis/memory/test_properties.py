@@ -51,7 +51,7 @@ devices = st.builds(
 figures = st.floats(-5, 90).map(lambda size: f"{size:.2f}")
 log_lines = st.lists(
     st.builds(
-        lambda rank, line, one, other: f"{rank}{line.format(one, other, round(abs(float(one)) * 5000))}",
+        lambda rank, line, figure, other: f"{rank}{line.format(figure, other, round(abs(float(figure)) * 5000))}",
         st.sampled_from(["", "", "(Worker_PP0 pid=1) ", "(Worker_PP1 pid=2) ", "(Worker_TP1 pid=3) "]),
         st.sampled_from(
             [
@@ -158,7 +158,7 @@ def test_more_memory_never_fits_less(shape, launch, version, gib, more):
     launch = launch.changed({"gpu-memory-utilization": launch.utilization or 0.9})
     gpu = replace(sized_device(gib * GIB), capability="8.9")
     gpus = (gpu, replace(gpu, total_bytes=gpu.total_bytes + more * GIB))
-    small, large = (predict(LaunchScenario(shape, launch, version, [one] * launch.gpu_count)) for one in gpus)
+    small, large = (predict(LaunchScenario(shape, launch, version, [device] * launch.gpu_count)) for device in gpus)
     order = ["will-not-start", "uncertain", "starts"]
     assert large.likely.blocks >= small.likely.blocks
     assert order.index(large.verdict) >= order.index(small.verdict)
