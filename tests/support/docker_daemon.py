@@ -145,8 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(self._events(docker, query))
         if parts == ["containers", "json"]:
             listed = [
-                {"Id": listed.id, "Image": listed.config["Image"], "State": listed.state["Status"]}
-                for listed in list(docker.containers.values())
+                {"Id": known.id, "Image": known.config["Image"], "State": known.state["Status"]}
+                for known in list(docker.containers.values())
             ]
             return self._send([json.dumps(listed).encode()])
         if not (container := docker.containers.get(parts[1])):
