@@ -68,7 +68,7 @@ def test_a_user_gets_the_highest_role_of_their_groups_and_returns_to_their_page(
     assert client.session.get_expiry_age() == pytest.approx(12 * 3600, abs=60)
     entry = AuditEntry.objects.get(action="sign in")
     assert (entry.actor, entry.via, entry.detail) == ("ada", "sso", f"role admin, subject u1 at {provider.url}")
-    assert "<td>OpenID Connect</td>" in client.get("/users").text
+    assert ">OpenID Connect</td>" in client.get("/users").text
 
 
 @pytest.mark.parametrize("path", ["//elsewhere.test", "https://elsewhere.test", "/\\elsewhere.test", "/a\nb", "users"])

@@ -28,7 +28,7 @@ def test_the_command_needs_no_server_and_its_exit_status_says_what_it_found(gpul
 def test_a_paste_longer_than_any_form_field_is_diagnosed_in_the_browser(gpulse):
     gpulse.serve("up", "--no-agent")
     with signed_in_page(gpulse) as page:
-        page.get_by_role("link", name="Diagnose").click()
+        page.get_by_role("link", name="Diagnose", exact=True).click()
         log = START + SERVING * 9000 + FREE_MEMORY
         page.get_by_label("Paste it").evaluate("(box, log) => { box.hidden = true; box.value = log }", log)
         page.get_by_role("button", name="Find the cause").click()

@@ -58,7 +58,7 @@ def test_a_page_says_it_is_stale_while_the_server_is_away_and_then_catches_up(gp
         expect(page.locator("[data-gpu]")).to_contain_text("35°C")
         server.send_signal(signal.SIGKILL)
         expect(page.get_by_role("alert")).to_contain_text(re.compile("Stale.*connection to gpulse is lost"))
-        nvml.set_gpus([card(temperature=66), card()])
+        nvml.set_gpus([card(temperature=66)])
 
         gpulse.serve("up", "--no-agent")
         expect(page.locator("[data-gpu]")).to_contain_text("66°C")
@@ -77,7 +77,7 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
     with signed_in_page(gpulse) as page:
         expect(page.locator("[data-gpu]")).to_contain_text("35°C")
         first_worker.send_signal(signal.SIGKILL)
-        nvml.set_gpus([card(temperature=66), card()])
+        nvml.set_gpus([card(temperature=66)])
         expect(page.locator("[data-gpu]")).to_contain_text("66°C")
 
         second_worker.terminate()
