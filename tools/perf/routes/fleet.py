@@ -162,7 +162,7 @@ def seed(node_count: int, endpoints: int, servers: Sequence[Server], closed_url:
     store_history_figures()
     store_traffic_figures()
     store_trend_point()
-    [point] = trends.stored_points(rig.now).values()
+    *_, point = trends.stored_points(rig.now).values()
     for age in range(1, trends.POINTS):
         trends.save_point(point, rig.now - age * trends.STEP)
     return rig.now
