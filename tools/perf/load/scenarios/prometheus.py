@@ -11,7 +11,7 @@ from tools.perf.load.peers import PEERS, PROMETHEUS
 from tools.perf.load.run import Run
 from tools.perf.load.subprocess_runner import run_in_subprocess
 
-_TARGET = 0.33
+_TARGET = 0.25
 
 
 def prometheus(options: Options) -> Iterator[Figure]:
